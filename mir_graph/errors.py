@@ -1,0 +1,33 @@
+"""The errors that the library raises on purpose."""
+
+
+class MirGraphError(Exception):
+    """Base of every error the library raises on purpose."""
+
+
+class GraphError(MirGraphError):
+    """A graph, an op or a plan is malformed."""
+
+
+class BindingError(MirGraphError):
+    """A value or a buffer was refused. The earlier bindings still hold."""
+
+
+class CheckpointError(MirGraphError):
+    """A checkpoint, its config or its tokenizer cannot be used."""
+
+
+class UsageError(MirGraphError):
+    """An argument was refused before anything changed."""
+
+
+class PoolExhaustedError(MirGraphError):
+    """No KV page or sequence slot is free. Nothing changed: close or truncate a sequence."""
+
+
+class DeviceError(MirGraphError):
+    """The GPU, its driver or the kernel compiler failed or is missing."""
+
+
+class OutOfMemoryError(DeviceError):
+    """The device has too little free memory."""
