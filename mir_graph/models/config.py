@@ -1,0 +1,118 @@
+"""A decoder's shape: as config.json spells it, and in the one form that graphs are built from."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from mir_graph.models.fields import Count, Epsilon, Positions, Vocabulary, Width
+from mir_graph.models.rope import Rope, parse_rope
+
+LayerType = Literal["full_attention", "sliding_attention"]
+Windows = tuple[Positions | None, ...]
+
+
+class DecoderConfig(BaseModel):
+    """Everything that decides a decoder's maths, with no defaults left to its family."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+    model_type: str
+    vocab_size: Vocabulary
+    hidden_size: Width
+    intermediate_size: Width
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count
+    head_dim: Count
+    rms_norm_eps: Epsilon
+    max_position_embeddings: Positions
+    tie_word_embeddings: bool
+    activation: Literal["silu", "gelu_tanh"]
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    # One a layer: how many positions a query sees, its own included. None sees them all.
+    windows: Windows
+    rope: Rope
+
+    @model_validator(mode="after")
+    def _check_shapes(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"num_attention_heads ({self.num_attention_heads}) is not a multiple of "
+                f"num_key_value_heads ({self.num_key_value_heads}). Correct one of them"
+            )
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim is {self.head_dim}, but RoPE turns pairs. Make it even")
+        if len(self.windows) != self.num_hidden_layers:
+            raise ValueError(
+                f"layer_types gives windows for {len(self.windows)} layers, but "
+                f"num_hidden_layers is {self.num_hidden_layers}. Make them agree"
+            )
+        return self
+
+
+class Family(BaseModel):
+    """The fields that all families share. A family adds its own, and sets the defaults."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    model_type: str
+    vocab_size: Vocabulary
+    hidden_size: Width = 4096
+    intermediate_size: Width
+    num_hidden_layers: Count = 32
+    num_attention_heads: Count = 32
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    hidden_act: Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new", "gelu_fast"] = "silu"
+    max_position_embeddings: Positions
+    rms_norm_eps: Epsilon = 1e-6
+    tie_word_embeddings: bool = False
+    sliding_window: Positions | None = None
+    layer_types: tuple[LayerType, ...] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        """Null asks for the default, except where it has a meaning of its own."""
+        meaningful = ("sliding_window", "num_key_value_heads")
+        return {key: value for key, value in raw.items() if value is not None or key in meaningful}
+
+    def features(self) -> dict[str, bool]:
+        """The switches of DecoderConfig (biases, norms) that this family sets."""
+        return {}
+
+    def windows(self) -> Windows:
+        """Each layer's window."""
+        if self.layer_types is None:
+            return (self.sliding_window,) * self.num_hidden_layers
+        if self.sliding_window is None and "sliding_attention" in self.layer_types:
+            raise ValueError("layer_types has sliding layers, but no sliding_window is set. Set it")
+        return tuple(
+            self.sliding_window if kind == "sliding_attention" else None
+            for kind in self.layer_types
+        )
+
+    def normalize(self, raw: Mapping[str, Any]) -> DecoderConfig:
+        """The decoder that these fields and the RoPE settings in `raw` describe."""
+        switches = dict.fromkeys(("qkv_bias", "output_bias", "mlp_bias", "qk_norm"), False)
+        return DecoderConfig(
+            model_type=self.model_type,
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            intermediate_size=self.intermediate_size,
+            num_hidden_layers=self.num_hidden_layers,
+            num_attention_heads=self.num_attention_heads,
+            num_key_value_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=self.head_dim or self.hidden_size // self.num_attention_heads,
+            rms_norm_eps=self.rms_norm_eps,
+            max_position_embeddings=self.max_position_embeddings,
+            tie_word_embeddings=self.tie_word_embeddings,
+            activation="silu" if self.hidden_act in ("silu", "swish") else "gelu_tanh",
+            windows=self.windows(),
+            rope=parse_rope(raw, self.max_position_embeddings),
+            **(switches | self.features()),
+        )

@@ -1,0 +1,35 @@
+"""Value types and checks shared by the readers of config.json."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
+
+# The bounds are far above any published model. They stop a typo from sizing an allocation.
+Vocabulary = Annotated[Integer, Field(ge=1, le=1 << 22)]
+Width = Annotated[Integer, Field(ge=1, le=1 << 18)]
+Count = Annotated[Integer, Field(ge=1, le=1024)]
+Positions = Annotated[Integer, Field(ge=1, le=1 << 30)]
+Epsilon = Annotated[Number, Field(ge=0, le=1)]
+
+
+def refuse_unless_neutral(
+    raw: Mapping[str, Any], neutral: Mapping[str, tuple[object, ...]]
+) -> None:
+    """Refuse each key of `neutral` unless it is absent, null, or has one of the listed values."""
+    for key, values in neutral.items():
+        if raw.get(key) is not None and raw[key] not in values:
+            raise ValueError(
+                f"{key} = {raw[key]!r:.80} changes the model's maths and is not supported. "
+                "Use a checkpoint without it"
+            )
