@@ -1,0 +1,89 @@
+"""A graph-compiled decode executor: one CUDA graph, rebound at every step.
+
+The names in `__all__`, and those in the `__all__` of `ops` and `testing`, are the public surface.
+Every other module is private. Names load on first use, so that importing the package is quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mir_graph.errors import (
+    BindingError,
+    CheckpointError,
+    DeviceError,
+    GraphError,
+    MirGraphError,
+    OutOfMemoryError,
+    PoolExhaustedError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from mir_graph import ops, testing
+    from mir_graph.backends.array import Array
+    from mir_graph.backends.executor import Executor
+    from mir_graph.decode.generate import Generated
+    from mir_graph.decode.loading import load
+    from mir_graph.decode.model import Model
+    from mir_graph.decode.outputs import StepOutput
+    from mir_graph.decode.sampling import Sampling
+    from mir_graph.decode.sequence import Sequence
+    from mir_graph.graph.expr import ceil_div
+    from mir_graph.graph.graph import Graph, Tensor
+    from mir_graph.planner.plan import Plan
+    from mir_graph.planning import plan
+
+_HOMES = {
+    "Array": "backends.array",
+    "Executor": "backends.executor",
+    "Generated": "decode.generate",
+    "Graph": "graph.graph",
+    "Model": "decode.model",
+    "Plan": "planner.plan",
+    "Sampling": "decode.sampling",
+    "Sequence": "decode.sequence",
+    "StepOutput": "decode.outputs",
+    "Tensor": "graph.graph",
+    "ceil_div": "graph.expr",
+    "load": "decode.loading",
+    "plan": "planning",
+}
+
+__all__ = [
+    "Array",
+    "BindingError",
+    "CheckpointError",
+    "DeviceError",
+    "Executor",
+    "Generated",
+    "Graph",
+    "GraphError",
+    "MirGraphError",
+    "Model",
+    "OutOfMemoryError",
+    "Plan",
+    "PoolExhaustedError",
+    "Sampling",
+    "Sequence",
+    "StepOutput",
+    "Tensor",
+    "UsageError",
+    "ceil_div",
+    "load",
+    "ops",
+    "plan",
+    "testing",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        globals()[name] = getattr(import_module(f"mir_graph.{_HOMES[name]}"), name)
+        return globals()[name]
+    if name in __all__:
+        return import_module(f"mir_graph.{name}")
+    raise AttributeError(f"module 'mir_graph' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -144,3 +144,12 @@ def _special_tokens(folder: Path) -> dict[str, str]:
             if name.endswith("_token") and isinstance(content, str):
                 tokens[name] = content
     return tokens
+
+
+def encode_text(tokenizer: Tokenizer, text: str, raw: bool) -> list[int]:
+    """`text` as the user's turn of a chat, unless it is `raw` or the model has no chat template."""
+    if not text:
+        raise UsageError("the prompt is empty")
+    if raw or not tokenizer.has_chat_template:
+        return tokenizer.encode(text)
+    return tokenizer.encode_chat([{"role": "user", "content": text}])

@@ -53,6 +53,15 @@ class DecoderConfig(BaseModel):
             )
         return self
 
+    @property
+    def longest_context(self) -> int:
+        """Configs often add YaRN without raising max_position_embeddings to match."""
+        rope = self.rope
+        stretched = (
+            rope.factor * rope.original_max_position_embeddings if rope.rope_type == "yarn" else 0
+        )
+        return max(self.max_position_embeddings, int(stretched))
+
 
 class Family(BaseModel):
     """The fields that all families share. A family adds its own, and sets the defaults."""

@@ -1,0 +1,116 @@
+// Brings tiles of paged keys and values into shared memory, and turns them into mma operands.
+// A stage holds TILE tokens as stored, bf16 or FP8, with rows padded by zeros to 32 bytes.
+#pragma once
+#include "kv.cuh"
+#include "mma.cuh"
+
+constexpr int WARPS = ROW_WARPS * TOKEN_WARPS, TILE = TOKEN_WARPS * WARP_TOKENS;
+constexpr int ELEMENT = FP8 ? 1 : 2;
+constexpr int KEY_BYTES = round_up(KEY_DIM * ELEMENT, 32), VALUE_BYTES = round_up(VALUE_DIM * ELEMENT, 32);
+constexpr int KEY_STEPS = KEY_BYTES / ELEMENT / 16, VALUE_FRAGMENTS = VALUE_BYTES / ELEMENT / 8;
+constexpr int LOADED_ROWS = TILE / WARPS;  // by each warp
+static_assert(LOADED_ROWS * WARPS == TILE && LOADED_ROWS <= 32, "one lane looks up each row");
+
+// The 16 extra bytes of a row spread ldmatrix over all banks.
+struct Stage {
+  u8 keys[TILE][KEY_BYTES + 16];
+  u8 values[TILE][VALUE_BYTES + 16];
+  float bias[TILE];  // minus infinity for an absent token; the scores start from it
+};
+
+constexpr int ABSENT = -1;   // a slot that reads as zeros, so that unused pages may hold NaN
+constexpr int SKIPPED = -2;  // a slot that another call loads
+
+struct Pages {
+  const u8 *keys, *values;
+  const int* table;
+  int count;
+
+  // The position of the token that this lane looks up, in the tile that starts at `first`.
+  __device__ static int position(int first) {
+    return first + threadIdx.x / 32 * LOADED_ROWS + threadIdx.x % 32 % LOADED_ROWS;
+  }
+
+  __device__ int page_at(int position, int end) const {
+    return position < end ? table[position / PAGE_SLOTS] : -1;
+  }
+
+  __device__ int slot(int page, int position) const {
+    return in_range(page, count) ? page * PAGE_SLOTS + position % PAGE_SLOTS : ABSENT;
+  }
+
+  template <int DIM, int PADDED>
+  __device__ static void copy(u8 (*rows)[PADDED], const u8* pool, int own_slot) {
+    constexpr int BYTES = DIM * ELEMENT, CHUNKS = PADDED / 16 - 1;
+#pragma unroll
+    for (int base = 0; base < LOADED_ROWS * CHUNKS; base += 32) {
+      const int index = base + threadIdx.x % 32, row = index / CHUNKS, at = index % CHUNKS * 16;
+      const int slot = __shfl_sync(ALL_LANES, own_slot, row);
+      if (row >= LOADED_ROWS || slot == SKIPPED) continue;
+      const int bytes = slot == ABSENT ? 0 : max(0, min(16, BYTES - at));
+      const size_t offset = bytes ? size_t(slot) * (KV_HEADS * BYTES) + blockIdx.x * BYTES + at : 0;
+      copy_chunk<BYTES % 16 == 0>(rows[threadIdx.x / 32 * LOADED_ROWS + row] + at, pool + offset, bytes);
+    }
+  }
+
+  __device__ void load(Stage& stage, int own_slot) const {
+    copy<KEY_DIM>(stage.keys, keys, own_slot);
+    copy<VALUE_DIM>(stage.values, values, own_slot);
+    if (threadIdx.x % 32 < LOADED_ROWS && own_slot != SKIPPED)
+      stage.bias[position(0)] = own_slot == ABSENT ? MINUS_INFINITY : 0.f;
+  }
+};
+
+// This lane's part of one query row, for half `half` of a 16-dim step. With FP8 pages a lane gets
+// four adjacent dims of a key and splits them even from odd, so the query is ordered to match.
+__device__ inline u32 query_pair(const bf16* row, int step, int half) {
+  const int t = threadIdx.x % 4;
+  const int first = 16 * step + (FP8 ? 4 * t + half : 8 * half + 2 * t), second = first + 1 + FP8;
+  if (!row || first >= KEY_DIM) return 0;
+  if constexpr (!FP8 && KEY_DIM % 2 == 0) return *reinterpret_cast<const u32*>(row + first);
+  else return row[first] | (second < KEY_DIM ? u32(row[second]) << 16 : 0);
+}
+
+// Adds query * key^T for the 16 tokens from `token` to two score fragments.
+__device__ inline void score(float (&low)[4], float (&high)[4], const u32 (&query)[KEY_STEPS][4],
+                             const Stage& stage, int token) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int c = 0; c < KEY_BYTES / 32; c++) {
+    u32 k[4];
+    load_matrices(k, stage.keys[token + lane / 16 * 8 + lane % 8] + 32 * c + lane / 8 % 2 * 16);
+    if constexpr (FP8) {
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        mma(i < 2 ? low : high, query[2 * c + i % 2], even_fp8_pair(k[i]), odd_fp8_pair(k[i]));
+    } else {
+      mma(low, query[c], k[0], k[1]);
+      mma(high, query[c], k[2], k[3]);
+    }
+  }
+}
+
+// Adds weights * value for the 16 tokens from `token`.
+__device__ inline void gather_values(float (&sums)[VALUE_FRAGMENTS][4], const u32 (&weights)[4],
+                                     const Stage& stage, int token) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int c = 0; c < VALUE_BYTES / 32; c++) {
+    u32 v[4];
+    load_matrices_transposed(v, stage.values[token + lane % 16] + 32 * c + lane / 16 * 16);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      if constexpr (FP8) {
+        mma(sums[4 * c + 2 * i], weights, even_fp8_pair(v[2 * i]), even_fp8_pair(v[2 * i + 1]));
+        mma(sums[4 * c + 2 * i + 1], weights, odd_fp8_pair(v[2 * i]), odd_fp8_pair(v[2 * i + 1]));
+      } else {
+        mma(sums[2 * c + i], weights, v[2 * i], v[2 * i + 1]);
+      }
+    }
+  }
+}
+
+// The value dim in column `column` of fragment `fragment` of those sums.
+__device__ inline int value_dim(int fragment, int column) {
+  return FP8 ? fragment / 2 * 16 + 2 * column + fragment % 2 : fragment * 8 + column;
+}

@@ -1,0 +1,54 @@
+// How attention is cut into work items. A sequence's queries form rows, one for each query token
+// and each of the GROUP query heads that share a KV head. A tile is up to ROWS adjacent rows, and
+// an item is one tile against one partition of the tokens that the tile can see.
+#pragma once
+#include "common.cuh"
+
+struct alignas(16) Item {
+  int table_row;      // the sequence's row of the page table
+  int first_token;    // its first row of the query tensor
+  int past;           // the position of that token
+  int first_row;      // of the tile, within the sequence
+  int rows;
+  int begin, end;     // positions to read
+  int part, parts;
+  int first_partial;  // where the tile's partitions leave their results
+};
+
+struct SplitPolicy {
+  int partition_tokens, threshold_tokens, budget;
+};
+
+// The whole of the tile that starts at `first_row`, as one item. A window of 0 is no window.
+__device__ inline Item whole_tile(int table_row, int first_token, int queries, int length,
+                                  int first_row, int window) {
+  const int past = length - queries, rows = min(ROWS, queries * GROUP - first_row);
+  const int begin = window ? max(0, past + first_row / GROUP - window + 1) : 0;
+  const int end = max(begin, past + (first_row + rows - 1) / GROUP + 1);
+  return {table_row, first_token, past, first_row, rows, begin, end, 0, 1, 0};
+}
+
+// A tile gets its share of the budget, by its part of all `total` visible tokens. So long
+// sequences spread over the GPU, and split tiles never make more than `budget` items.
+__device__ inline int count_parts(int visible, u64 total, const SplitPolicy& policy) {
+  if (visible < policy.threshold_tokens) return 1;
+  const int share = int(u64(visible) * policy.budget / total);
+  return max(1, min(ceil_div(visible, policy.partition_tokens), share));
+}
+
+__device__ inline Item partition(Item item, int part, int parts, int first_partial,
+                                 const SplitPolicy& policy) {
+  const int visible = item.end - item.begin;
+  const int size = parts >= ceil_div(visible, policy.partition_tokens)
+                       ? policy.partition_tokens : round_up(ceil_div(visible, parts), 16);
+  item.begin = min(item.end, item.begin + part * size);
+  item.end = min(item.end, item.begin + size);
+  item.part = part, item.parts = parts, item.first_partial = first_partial;
+  return item;
+}
+
+// What attention_schedule leaves for the attention kernel.
+struct Schedule {
+  int count;
+  Item items[1];
+};

@@ -1,0 +1,168 @@
+// Device helpers shared by every kernel. No CUDA header is included, which keeps compiles short.
+// Upper-case names that a kernel uses without defining are constants supplied by the planner.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using bf16 = u16;
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr float LOG2_E = 1.4426950408889634f;
+#define MINUS_INFINITY __int_as_float(0xff800000)
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+__device__ inline bool in_range(int index, int size) { return u32(index) < u32(size); }
+
+template <class T> __device__ inline T pick(int index, T a, T b, T c) {
+  return index == 0 ? a : index == 1 ? b : c;
+}
+
+// Programmatic dependent launch. Before `wait_for_inputs` a kernel reads only its parameters and
+// constant weights, and writes nothing. Every block waits, so a finished kernel implies that all
+// kernels before it have finished. Never mark a pointer `__restrict__` or load through `.nc`:
+// ptxas moves such loads across the wait.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Data that a step reads ONCE leaves L2 first, and so does not push out code and activations.
+template <bool ONCE> __device__ inline u64 l2_policy() {
+  u64 policy;
+  if constexpr (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline float widen(bf16 x) { return __uint_as_float(u32(x) << 16); }
+
+__device__ inline u32 narrow_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline bf16 narrow(float x) { return bf16(narrow_pair(x, 0.f)); }
+
+__device__ inline u32 multiply_pairs(u32 a, u32 b) {
+  u32 product;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
+  return product;
+}
+
+// COUNT adjacent bf16 values, moved by one instruction.
+template <int COUNT> struct alignas(2 * COUNT) Packed {
+  bf16 at[COUNT];
+};
+
+template <int COUNT> __device__ inline void load_floats(float (&to)[COUNT], const bf16* from) {
+  const Packed<COUNT> packed = *reinterpret_cast<const Packed<COUNT>*>(from);
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) to[i] = widen(packed.at[i]);
+}
+
+template <int COUNT> __device__ inline void store_floats(bf16* to, const float (&from)[COUNT]) {
+  Packed<COUNT> packed;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) packed.at[i] = narrow(from[i]);
+  *reinterpret_cast<Packed<COUNT>*>(to) = packed;
+}
+
+enum Activation { SILU, GELU_TANH };
+
+__device__ inline float activate(int activation, float x) {
+  // tanh-GELU is x * sigmoid(2u), so both kinds share the last step.
+  const float t = activation == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
+  return __fdividef(x, 1.f + __expf(-t));
+}
+
+struct Sum {
+  template <class T> __device__ T operator()(T a, T b) const { return a + b; }
+};
+struct Max {
+  template <class T> __device__ T operator()(T a, T b) const { return max(a, b); }
+};
+
+// Combines each aligned run of LANES lanes; all of them get the result.
+template <int LANES = 32, class T, class Combine>
+__device__ inline T warp_reduce(T value, Combine combine) {
+#pragma unroll
+  for (int step = LANES / 2; step; step /= 2)
+    value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
+  return value;
+}
+
+template <int BLOCK, class T, class Combine>
+__device__ inline T block_reduce(T value, Combine combine) {
+  value = warp_reduce(value, combine);
+  if constexpr (BLOCK > 32) {
+    __shared__ T of_warp[BLOCK / 32];
+    __syncthreads();  // an earlier call may still be reading
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = of_warp[0];
+#pragma unroll
+    for (int warp = 1; warp < BLOCK / 32; warp++) value = combine(value, of_warp[warp]);
+  }
+  return value;
+}
+
+// The sum of `value` over the threads before this one; `total` gets the sum over all.
+template <int BLOCK, class T> __device__ inline T block_prefix(T value, T& total) {
+  __shared__ T of_warp[BLOCK / 32];
+  T through = value;
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const T earlier = __shfl_up_sync(ALL_LANES, through, step);
+    if (threadIdx.x % 32 >= step) through += earlier;
+  }
+  __syncthreads();  // an earlier call may still be reading
+  if (threadIdx.x % 32 == 31) of_warp[threadIdx.x / 32] = through;
+  __syncthreads();
+  total = 0;
+#pragma unroll
+  for (int warp = 0; warp < BLOCK / 32; warp++) {
+    if (warp == threadIdx.x / 32) through += total;
+    total += of_warp[warp];
+  }
+  return through - value;
+}
+
+// True in the last of `blocks` blocks to get here, which then sees what all of them wrote.
+// The counter wraps to zero, ready for the next kernel.
+__device__ inline bool last_to_arrive(u32* counter, u32 blocks) {
+  __syncthreads();  // the block's writes come before its arrival
+  u32 before = 0;
+  if (threadIdx.x == 0)
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before) : "l"(counter), "r"(blocks - 1) : "memory");
+  return __syncthreads_or(threadIdx.x == 0 && before == blocks - 1);
+}
+
+// The last index in [0, count) whose key is at most `value`. Keys ascend.
+template <class Key> __device__ inline int last_at_most(int value, int count, Key key) {
+  int low = 0, high = count;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    if (key(middle) <= value) low = middle; else high = middle;
+  }
+  return low;
+}
+
+// Output number `counter` of the SplitMix64 generator that starts at `seed`.
+__device__ inline u64 random_bits(u64 seed, u64 counter) {
+  u64 z = seed + (counter + 1) * 0x9e3779b97f4a7c15ull;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
+  z = (z ^ z >> 27) * 0x94d049bb133111ebull;
+  return z ^ z >> 31;
+}

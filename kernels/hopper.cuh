@@ -1,0 +1,98 @@
+// Hopper's asynchronous units: transaction barriers, the tensor copy engine (TMA) and wgmma.
+#pragma once
+#include "mma.cuh"
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+struct Barrier {
+  u64 state;
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+                 :: "r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :: "r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  // Returns once use number `phase` of the barrier, counted from zero, is complete.
+  __device__ void wait(int phase) {
+    for (u32 done = 0; !done;)
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+                   "  selp.u32 %0, 1, 0, p; }"
+                   : "=r"(done) : "r"(shared_address(this)), "r"(phase & 1) : "memory");
+  }
+};
+
+// Makes freshly initialized barriers visible to the copy engine.
+__device__ inline void publish_barriers() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ inline void prefetch_map(const TensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory");
+}
+
+// Copies the map's box at (row, column) to shared memory, with zeros outside the tensor.
+__device__ inline void load_box(void* to, const TensorMap* map, int row, int column, Barrier* done,
+                                u64 policy) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
+               :: "r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(done)),
+                  "l"(policy) : "memory");
+}
+
+// A wgmma operand whose rows are 128 swizzled bytes, in groups of eight 1,024 bytes apart.
+__device__ inline u64 swizzled_operand(const void* tile) {
+  return u64(shared_address(tile) >> 4 & 0x3fff) | 1ull << 16 | 64ull << 32 | 1ull << 62;
+}
+
+__device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> __device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving a use of the accumulators across this point.
+template <int COUNT> __device__ inline void pin(float (&d)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i]) :: "memory");
+}
+
+// wgmma(d, a, b): d[64 x N] += a[64 x 16] * b[N x 16]^T. Each warp of the four holds 16 rows as
+// N / 8 fragments in the layout of `mma`. Inline assembly must spell out every register.
+#define NAMES_8 "%2,%3,%4,%5,%6,%7,%8,%9"
+#define NAMES_16 NAMES_8 ",%10,%11,%12,%13,%14,%15,%16,%17"
+#define NAMES_32 NAMES_16 ",%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33"
+#define NAMES_64 NAMES_32 ",%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49" \
+  ",%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
+#define NAMES_128 NAMES_64 ",%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81" \
+  ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97" \
+  ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113" \
+  ",%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
+#define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
+#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
+#define DEFINE_WGMMA(N, COUNT)                                                  \
+  __device__ inline void wgmma(float (&d)[COUNT], u64 a, u64 b) {               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {"   \
+                 NAMES_##COUNT "}, %0, %1, 1, 1, 1, 0, 0;"                      \
+                 : "+l"(a), "+l"(b), SUMS_##COUNT(0));                          \
+  }
+DEFINE_WGMMA(16, 8)
+DEFINE_WGMMA(32, 16)
+DEFINE_WGMMA(64, 32)
+DEFINE_WGMMA(128, 64)
+DEFINE_WGMMA(256, 128)

@@ -1,0 +1,269 @@
+// Causal attention of query[tokens, KV_HEADS * GROUP, KEY_DIM] over paged keys and values, into
+// out[tokens, KV_HEADS * GROUP, VALUE_DIM]. The grid is (KV heads, work items), and any height
+// is right: blocks stride over the items. Those come from `schedule`, or without one from
+// `token_count` and `tokens`, for a single sequence.
+//
+// A block reads its KV head once for all ROWS of its tile. Its warps form ROW_WARPS x TOKEN_WARPS:
+// decode spreads them over tokens, and prompts over rows. Partitions of a split tile are merged in
+// order by the last one to arrive.
+//
+// EARLY is an exception to the wait rule: the schedule, the page table and the KV of earlier
+// steps are read before the wait. The planner sets it only if a plain edge follows every writer
+// of the first two, and if the op declares that this launch stores only its queries' own tokens.
+// Those tokens, and the queries, are read after the wait.
+#include "attention_pages.cuh"
+#include "attention_work.cuh"
+
+constexpr int THREADS = 32 * WARPS, QUERY_HEADS = KV_HEADS * GROUP;
+constexpr int SCORE_FRAGMENTS = WARP_TOKENS / 8, QUADS = 2 * VALUE_FRAGMENTS;
+static_assert(ROWS == 16 * ROW_WARPS && WARP_TOKENS % 16 == 0, "whole fragments for each warp");
+
+// One row's softmax over some tokens: its largest score in base 2, the total of 2^(score - peak),
+// and the values summed with those weights.
+struct alignas(16) Partial {
+  float sums[4 * QUADS];
+  float peak, total;
+};
+static_assert(SHARED_BYTES >= STAGES * sizeof(Stage), "the ring");
+static_assert(SHARED_BYTES >= TOKEN_WARPS * ROWS * sizeof(Partial), "the results reuse the ring");
+
+// One instruction: exp2f would add three more for results too small to matter here.
+__device__ inline float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// A peak that is safe to subtract, even when every token so far was masked.
+__device__ inline float finite(float peak) { return peak == MINUS_INFINITY ? 0.f : peak; }
+
+// Four dims of a Partial.
+struct Quad {
+  float4 sums = {};
+  float peak = MINUS_INFINITY, total = 0;
+
+  __device__ void merge(const float4& more, float their_peak, float their_total) {
+    const float top = fmaxf(peak, their_peak);
+    const float a = power_of_two(peak - finite(top)), b = power_of_two(their_peak - finite(top));
+    sums = {a * sums.x + b * more.x, a * sums.y + b * more.y, a * sums.z + b * more.z, a * sums.w + b * more.w};
+    peak = top, total = a * total + b * their_total;
+  }
+
+  __device__ void merge(const Partial& other, int quad) {
+    merge(reinterpret_cast<const float4*>(other.sums)[quad], other.peak, other.total);
+  }
+};
+
+// The online softmax of a warp's 16 rows. A lane has a share of rows lane / 4 and lane / 4 + 8.
+struct Softmax {
+  float sums[VALUE_FRAGMENTS][4] = {};
+  float peak[2] = {MINUS_INFINITY, MINUS_INFINITY}, total[2] = {};
+
+  // Turns scores into weights, and rescales what was summed before.
+  __device__ void weigh(float (&scores)[SCORE_FRAGMENTS][4], float scale) {
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      float top = MINUS_INFINITY;
+#pragma unroll
+      for (auto& s : scores) top = fmaxf(top, fmaxf(s[2 * h], s[2 * h + 1]));
+      top = fmaxf(peak[h], scale * warp_reduce<4>(top, Max()));
+      const float base = finite(top), shrink = power_of_two(peak[h] - base);
+      peak[h] = top, total[h] *= shrink;
+#pragma unroll
+      for (auto& s : scores) {
+        s[2 * h] = power_of_two(s[2 * h] * scale - base), s[2 * h + 1] = power_of_two(s[2 * h + 1] * scale - base);
+        total[h] += s[2 * h] + s[2 * h + 1];
+      }
+#pragma unroll
+      for (auto& sum : sums) sum[2 * h] *= shrink, sum[2 * h + 1] *= shrink;
+    }
+  }
+
+  __device__ void spill(Partial* rows, int count) const {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      const float whole = warp_reduce<4>(total[h], Sum());
+      if (g + 8 * h >= count) continue;
+      Partial& row = rows[g + 8 * h];
+      if (t == 0) row.peak = peak[h], row.total = whole;
+#pragma unroll
+      for (int f = 0; f < VALUE_FRAGMENTS; f++) {
+        row.sums[value_dim(f, 2 * t)] = sums[f][2 * h];
+        row.sums[value_dim(f, 2 * t + 1)] = sums[f][2 * h + 1];
+      }
+    }
+  }
+};
+
+// Hides tokens after each row's own, and before its window. `first` is the first score's position.
+__device__ inline void mask(float (&scores)[SCORE_FRAGMENTS][4], int first, const int (&own)[2], u32 reach) {
+#pragma unroll
+  for (int f = 0; f < SCORE_FRAGMENTS; f++) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const int position = first + 8 * f + threadIdx.x % 4 * 2 + i % 2;
+      if (u32(own[i / 2] - position) >= reach) scores[f][i] = MINUS_INFINITY;
+    }
+  }
+}
+
+// Where one warp spans all rows, it loads the very tokens that it reads.
+__device__ inline void sync_stage_users() {
+  if constexpr (ROW_WARPS == 1) __syncwarp(); else __syncthreads();
+}
+
+__device__ inline int head_of(const Item& item, int row) {
+  return blockIdx.x * GROUP + (item.first_row + row) % GROUP;
+}
+
+// A row's index among all [token, head] pairs.
+__device__ inline size_t flat_row(const Item& item, int row) {
+  return size_t(item.first_token + (item.first_row + row) / GROUP) * QUERY_HEADS + head_of(item, row);
+}
+
+// Runs one item, and leaves Partial[TOKEN_WARPS][ROWS] in `shared`.
+__device__ inline void attend(const Item& item, const Pages& pages, const bf16* query, float scale,
+                              int window, u8* shared) {
+  Stage* ring = reinterpret_cast<Stage*>(shared);
+  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4;
+  const int first_row = warp / TOKEN_WARPS * 16, token = warp % TOKEN_WARPS * WARP_TOKENS;
+  const int tiles = ceil_div(item.end - item.begin, TILE);
+  const auto position = [&](int tile) { return Pages::position(item.begin + tile * TILE); };
+
+  int slots[STAGES];
+#pragma unroll
+  for (int s = 0; s < STAGES; s++) slots[s] = pages.slot(pages.page_at(position(s), item.end), position(s));
+  int next_page = pages.page_at(position(STAGES), item.end);
+  const auto is_late = [&](int s) { return EARLY && slots[s] != ABSENT && position(s) >= item.past; };
+#pragma unroll
+  for (int s = 0; s < STAGES; s++)
+    if (s < tiles) pages.load(ring[s], is_late(s) ? SKIPPED : slots[s]);
+  if constexpr (EARLY) {
+    wait_for_inputs();
+#pragma unroll
+    for (int s = 0; s < STAGES; s++)
+      if (__any_sync(ALL_LANES, is_late(s))) pages.load(ring[s], is_late(s) ? slots[s] : SKIPPED);
+  }
+  commit_copies();
+
+  u32 queries[KEY_STEPS][4];
+  int own[2];
+#pragma unroll
+  for (int h = 0; h < 2; h++) {
+    const int row = first_row + g + 8 * h;
+    const bf16* from = row < item.rows ? query + flat_row(item, row) * KEY_DIM : nullptr;
+    own[h] = item.past + (item.first_row + row) / GROUP;
+#pragma unroll
+    for (int step = 0; step < KEY_STEPS; step++)
+      queries[step][h] = query_pair(from, step, 0), queries[step][h + 2] = query_pair(from, step, 1);
+  }
+  const u32 reach = window ? window : 0x7fffffff;
+  const int earliest = item.past + (item.first_row + first_row) / GROUP;
+  const int latest = item.past + (item.first_row + min(first_row + 16, item.rows) - 1) / GROUP;
+
+  Softmax softmax;
+  wait_for_copies<0>();
+  for (int tile = 0; tile < tiles; tile++) {
+    Stage& stage = ring[tile % STAGES];
+    const int first = item.begin + tile * TILE + token;
+    wait_for_copies<STAGES - 1>();
+    sync_stage_users();
+    if (first_row < item.rows && first < item.end && first <= latest) {
+      float scores[SCORE_FRAGMENTS][4];
+#pragma unroll
+      for (int f = 0; f < SCORE_FRAGMENTS; f++) {
+        const float* bias = stage.bias + token + 8 * f + threadIdx.x % 4 * 2;
+        scores[f][0] = scores[f][2] = bias[0], scores[f][1] = scores[f][3] = bias[1];
+      }
+#pragma unroll
+      for (int f = 0; f < SCORE_FRAGMENTS; f += 2) score(scores[f], scores[f + 1], queries, stage, token + 8 * f);
+      if (first + WARP_TOKENS - 1 > earliest || latest - first >= reach) mask(scores, first, own, reach);
+      softmax.weigh(scores, scale);
+#pragma unroll
+      for (int f = 0; f < SCORE_FRAGMENTS; f += 2) {
+        const float *low = scores[f], *high = scores[f + 1];
+        gather_values(softmax.sums, {narrow_pair(low[0], low[1]), narrow_pair(low[2], low[3]),
+                                     narrow_pair(high[0], high[1]), narrow_pair(high[2], high[3])},
+                      stage, token + 8 * f);
+      }
+    }
+    if (tile + STAGES < tiles) {
+      sync_stage_users();  // before the stage is overwritten
+      pages.load(stage, pages.slot(next_page, position(tile + STAGES)));
+      next_page = pages.page_at(position(tile + STAGES + 1), item.end);  // a tile ahead of its use
+    }
+    commit_copies();
+  }
+
+  __syncthreads();  // every warp is done with the ring
+  softmax.spill(reinterpret_cast<Partial*>(shared) + warp % TOKEN_WARPS * ROWS + first_row, item.rows - first_row);
+  __syncthreads();
+}
+
+__device__ inline void write_output(Quad result, const Item& item, int row, int quad,
+                                    const float* sinks, float value_scale, bf16* out) {
+  if (sinks) result.merge(float4{}, sinks[head_of(item, row)] * LOG2_E, 1.f);
+  const float scale = result.total == 0.f ? 0.f : value_scale / result.total;
+  const float values[4] = {result.sums.x * scale, result.sums.y * scale, result.sums.z * scale, result.sums.w * scale};
+  out += flat_row(item, row) * VALUE_DIM + 4 * quad;
+  if constexpr (VALUE_DIM % 4 == 0) {
+    if (4 * quad < VALUE_DIM) store_floats(out, values);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      if (4 * quad + i < VALUE_DIM) out[i] = narrow(values[i]);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void paged_attention(
+    const bf16* query, const u8* key_pages, const u8* value_pages, const int* page_table,
+    const float* sinks, bf16* out, const Schedule* schedule, Partial* partials, u32* counters,
+    int page_count, int table_width, int tokens, int token_count, int window,
+    float scale, float key_scale, float value_scale,
+    int partition_tokens, int threshold_tokens, int budget) {
+  let_next_kernel_start();
+  if constexpr (!EARLY) wait_for_inputs();
+  extern __shared__ __align__(16) u8 shared[];
+  const Partial* of_warps = reinterpret_cast<const Partial*>(shared);
+
+  const SplitPolicy policy{partition_tokens, threshold_tokens, budget};
+  const int tiles = ceil_div(tokens * GROUP, ROWS);
+  const int visible = window ? min(token_count, window + tokens - 1) : token_count;
+  const int parts = SCHEDULED ? 1 : count_parts(visible, u64(visible) * tiles, policy);
+  const int count = SCHEDULED ? schedule->count : tiles * parts;
+
+  for (int index = blockIdx.y; index < count; index += gridDim.y) {
+    const Item item = SCHEDULED ? schedule->items[index]
+        : partition(whole_tile(0, 0, tokens, token_count, (tiles - 1 - index / parts) * ROWS, window),
+                    index % parts, parts, index / parts * parts, policy);
+    const Pages pages{key_pages, value_pages, page_table + size_t(item.table_row) * table_width, page_count};
+    if (index != blockIdx.y) __syncthreads();  // the item before is done with shared memory
+    attend(item, pages, query, scale * key_scale * LOG2_E, window, shared);
+
+    const auto partial = [&](int part, int row) -> Partial& {
+      return partials[(size_t(item.first_partial + part) * KV_HEADS + blockIdx.x) * ROWS + row];
+    };
+    for (int i = threadIdx.x; i < item.rows * QUADS; i += THREADS) {
+      const int row = i / QUADS, quad = i % QUADS;
+      Quad result;
+#pragma unroll
+      for (int w = 0; w < TOKEN_WARPS; w++) result.merge(of_warps[w * ROWS + row], quad);
+      if (item.parts == 1) {
+        write_output(result, item, row, quad, sinks, value_scale, out);
+      } else {
+        Partial& kept = partial(item.part, row);
+        reinterpret_cast<float4*>(kept.sums)[quad] = result.sums;
+        if (quad == 0) kept.peak = result.peak, kept.total = result.total;
+      }
+    }
+    if (item.parts > 1 && last_to_arrive(counters + item.first_partial * KV_HEADS + blockIdx.x, item.parts)) {
+      for (int i = threadIdx.x; i < item.rows * QUADS; i += THREADS) {
+        Quad result;
+#pragma unroll 8
+        for (int part = 0; part < item.parts; part++) result.merge(partial(part, i / QUADS), i % QUADS);
+        write_output(result, item, i / QUADS, i % QUADS, sinks, value_scale, out);
+      }
+    }
+  }
+  if constexpr (EARLY) wait_for_inputs();  // blocks without an item wait too
+}

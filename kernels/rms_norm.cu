@@ -1,0 +1,34 @@
+// out = x / sqrt(mean(x^2) + epsilon) * weight over bf16 rows of WIDTH. A block takes one row and
+// keeps it in registers, VECTOR adjacent values at a time.
+#include "common.cuh"
+
+static_assert(WIDTH % VECTOR == 0, "whole vectors");
+constexpr int ROUNDS = ceil_div(WIDTH / VECTOR, THREADS);
+
+extern "C" __global__ __launch_bounds__(THREADS) void rms_norm(
+    const bf16* x, const bf16* weight, bf16* out, float epsilon) {
+  let_next_kernel_start();
+  const size_t row = size_t(blockIdx.x) * WIDTH;
+  const auto column = [](int round) { return (round * THREADS + threadIdx.x) * VECTOR; };
+  Packed<VECTOR> gains[ROUNDS] = {}, values[ROUNDS] = {};
+#pragma unroll
+  for (int r = 0; r < ROUNDS; r++)
+    if (column(r) < WIDTH) gains[r] = *reinterpret_cast<const Packed<VECTOR>*>(weight + column(r));
+  wait_for_inputs();
+
+  float squares = 0;
+#pragma unroll
+  for (int r = 0; r < ROUNDS; r++) {
+    if (column(r) < WIDTH) values[r] = *reinterpret_cast<const Packed<VECTOR>*>(x + row + column(r));
+#pragma unroll
+    for (bf16 value : values[r].at) squares += widen(value) * widen(value);
+  }
+  const float scale = rsqrtf(block_reduce<THREADS>(squares, Sum()) / WIDTH + epsilon);
+#pragma unroll
+  for (int r = 0; r < ROUNDS; r++) {
+    float result[VECTOR];
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) result[i] = widen(values[r].at[i]) * scale * widen(gains[r].at[i]);
+    if (column(r) < WIDTH) store_floats(out + row + column(r), result);
+  }
+}

@@ -1,0 +1,3 @@
+from mir_graph.cli import main
+
+main()

@@ -1,0 +1,213 @@
+"""What a backend provides: memory, copies, events, and a runner for each plan."""
+
+from __future__ import annotations
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from mir_graph.graph.tensor import NUMPY_TYPES, DType, HostArray
+from mir_graph.planner.device import Device
+from mir_graph.planner.plan import Plan, Regime
+
+if TYPE_CHECKING:
+    from mir_graph.backends.bindings import Bindings
+
+Shape = tuple[int, ...]
+Sites = Sequence[tuple[int, str]]  # (node, argument or grid axis)
+_ALIGNMENT = 256
+
+
+@dataclass
+class Stats:
+    """Counts since loading. `rebinds` counts nodes that were updated, enabled or disabled."""
+
+    captures: int = 0
+    steps: int = 0
+    rebinds: int = 0
+
+
+class Buffer:
+    """A typed view of memory. The memory is freed when the last view of its `owner` is dropped."""
+
+    __slots__ = ("__weakref__", "address", "dtype", "foreign", "owner", "shape", "writable")
+
+    def __init__(
+        self, address: int, shape: Shape, dtype: DType, owner: object, foreign: bool = False
+    ) -> None:
+        self.address, self.shape, self.dtype, self.owner = address, shape, dtype, owner
+        self.foreign = foreign  # the caller's memory, whose release does not wait for our stream
+        self.writable = True
+
+    @property
+    def nbytes(self) -> int:
+        return size_of(self.shape, self.dtype)
+
+    def view(self, offset: int, shape: Shape, dtype: DType) -> Buffer:
+        assert offset + size_of(shape, dtype) <= self.nbytes, "a view must lie within its buffer"
+        return Buffer(self.address + offset, shape, dtype, self.owner, self.foreign)
+
+    def rows(self, start: int, stop: int) -> Buffer:
+        row = self.shape[1:]
+        return self.view(start * size_of(row, self.dtype), (stop - start, *row), self.dtype)
+
+
+def size_of(shape: Shape, dtype: DType) -> int:
+    return math.prod(shape) * NUMPY_TYPES[dtype].itemsize
+
+
+class Event(Protocol):
+    """A point in the backend's stream."""
+
+    def record(self) -> None: ...
+    def wait(self) -> None: ...
+    def done(self) -> bool: ...
+
+
+class Backend(ABC):
+    """One stream of work on one device. Calls that touch the device go inside `with active:`."""
+
+    name: str
+    device: Device
+    dlpack_device: tuple[int, int]
+    dlpack_stream: int | None = None
+    active: AbstractContextManager[Any]
+
+    def __init__(self) -> None:
+        self.stats = Stats()
+        self.allocated_bytes = 0
+        # Memory checkers see only whole allocations, so they need each buffer in its own.
+        self.separate_buffers = os.environ.get("MIR_GRAPH_SEPARATE_BUFFERS") == "1"
+
+    def allocate(self, shape: Shape, dtype: DType, zeroed: bool = False) -> Buffer:
+        address, owner = self._allocate(max(1, size_of(shape, dtype)), zeroed)
+        return Buffer(address, shape, dtype, owner)
+
+    def allocate_together(
+        self, specs: Mapping[str, tuple[Shape, DType]], zeroed: bool = False
+    ) -> dict[str, Buffer]:
+        """Several buffers in one allocation, since the driver rounds each up to 2 MB."""
+        if self.separate_buffers:
+            return {name: self.allocate(*spec, zeroed) for name, spec in specs.items()}
+        offsets, end = {}, 0
+        for name, spec in specs.items():
+            offsets[name] = end
+            end += -(-size_of(*spec) // _ALIGNMENT) * _ALIGNMENT
+        block = self.allocate((end,), "uint8", zeroed)
+        return {name: block.view(offsets[name], *spec) for name, spec in specs.items()}
+
+    @abstractmethod
+    def _allocate(self, size: int, zeroed: bool) -> tuple[int, object]:
+        """An aligned address, and the object whose release frees it."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def write(self, buffer: Buffer, array: HostArray) -> None:
+        """Copies a contiguous array of the buffer's size, in stream order."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, ready: Event | None = None) -> HostArray:
+        """A copy of the buffer once `ready` has passed, or once all queued work has."""
+
+    @abstractmethod
+    def copy(self, target: Buffer, source: Buffer) -> None: ...
+
+    @abstractmethod
+    def load_weights(
+        self,
+        arrays: Mapping[str, HostArray],
+        dtypes: Mapping[str, DType],
+        advance: Callable[[int], None],
+    ) -> dict[str, Buffer]:
+        """Buffers that hold `arrays` as `dtypes`. `advance` hears of each piece's source bytes."""
+
+    @abstractmethod
+    def fill_random(self, buffer: Buffer, seed: int, center: float, spread: float) -> None:
+        """Fills a bf16 buffer uniformly within `center ± spread`, alike on every backend."""
+
+    @abstractmethod
+    def row_copier(self, buffers: Sequence[Buffer]) -> Callable[[int, int], None]:
+        """A function that copies one row over another in all `buffers`, in stream order."""
+
+    @abstractmethod
+    def event(self) -> Event: ...
+
+    @abstractmethod
+    def runner(self, plan: Plan, bindings: Bindings) -> Runner: ...
+
+    def hold(self, buffer: Buffer) -> None:  # noqa: B027
+        """Keeps a foreign buffer alive until the work queued so far has finished."""
+
+    def order_before(self, stream: int | None, ready: Event | None) -> bool:
+        """Makes a DLPack consumer's stream wait. True if ours must in turn `follow_others`."""
+        return False
+
+    def follow_others(self) -> None:  # noqa: B027
+        """Makes our stream wait for what other streams have queued."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for all queued work."""
+
+
+class Runner(ABC):
+    """One plan on one backend. It holds each regime's parameters, and a graph made from them.
+
+    The `set_*` calls edit those parameters; a node sees the edit only through `update`.
+    """
+
+    def __init__(self, backend: Backend, plan: Plan, bindings: Bindings) -> None:
+        self.plan, self.bindings = plan, bindings
+        arena = None if backend.separate_buffers else backend.allocate((plan.arena_bytes,), "uint8")
+        counters = backend.allocate_together(
+            {name: ((size,), "uint8") for name, size in plan.counters.items()}, zeroed=True
+        )
+
+        def internal(regime: Regime) -> dict[str, Buffer]:
+            return counters | {
+                name: arena.view(at.offset, (at.bytes,), "uint8")
+                if arena
+                else backend.allocate((at.bytes,), "uint8")
+                for name, at in regime.placements.items()
+            }
+
+        self.internal = [internal(regime) for regime in plan.regimes]
+
+    @abstractmethod
+    def run_node(self, regime: int, node: int) -> None:
+        """Runs one node now, outside any graph, with every binding evaluated afresh."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Builds every regime's parameters from the current bindings."""
+
+    @abstractmethod
+    def scalar_setter(self, regime: int, sites: Sites) -> Callable[[Any], None]: ...
+
+    @abstractmethod
+    def set_buffer(self, regime: int, sites: Sites, name: str) -> None: ...
+
+    @abstractmethod
+    def set_message(self, regime: int, sites: Sites, name: str) -> None: ...
+
+    @abstractmethod
+    def capture(self, regime: int) -> None:
+        """Makes the graph, with every node enabled."""
+
+    @abstractmethod
+    def update(self, regime: int, nodes: Iterable[int]) -> None: ...
+
+    @abstractmethod
+    def enable(self, nodes: Iterable[int], enabled: bool) -> None: ...
+
+    @abstractmethod
+    def override(self, regime: int, node: int, grid: Shape, arguments: Mapping[str, Any]) -> None:
+        """Updates one node with these scalars and buffers in place of the plan's."""
+
+    @abstractmethod
+    def launch(self) -> None: ...

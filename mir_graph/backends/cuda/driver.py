@@ -1,0 +1,129 @@
+"""The driver API with checked calls, and the handles that the backend owns."""
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from mir_graph.errors import DeviceError, OutOfMemoryError, UsageError
+from mir_graph.planner.device import Device
+
+_MIN_DRIVER = 13000
+# After one of these the process's context is lost for good.
+_FATAL = {700, 702, 710, 714, 715, 716, 717, 718, 719}
+
+
+def fail(status: Any, doing: str = "") -> DeviceError:
+    text = cu.cuGetErrorString(status)[1]
+    message = f"{status.name} ({text.decode() if text else 'no description'}){doing}"
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        return OutOfMemoryError(f"the GPU is out of memory{doing}")
+    if int(status) in _FATAL:
+        message = f"fatal: {message}. The process cannot use this GPU again; restart it"
+    return DeviceError(message)
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """What a driver call returned besides its status."""
+    if result[0]:
+        raise fail(result[0])
+    return result[1] if len(result) == 2 else result[1:]
+
+
+@cache
+def missing_gpu() -> str | None:
+    try:
+        (status,) = cu.cuInit(0)
+    except (RuntimeError, OSError):  # the driver's library is not there
+        return "no NVIDIA driver was found"
+    if status in (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY):
+        return "the NVIDIA driver sees no GPU"
+    if status:
+        raise fail(status, " while starting the driver")
+    return None
+
+
+def describe(index: int) -> Device:
+    count = check(cu.cuDeviceGetCount())
+    if not isinstance(index, int) or not 0 <= index < count:
+        raise UsageError(f"device must be the index of one of the {count} GPUs, not {index!r}")
+    handle = check(cu.cuDeviceGet(index))
+
+    def attribute(name: str) -> int:
+        which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(which, handle)))
+
+    device = Device(
+        name=check(cu.cuDeviceGetName(128, handle)).split(b"\0")[0].decode(),
+        architecture=10 * attribute("COMPUTE_CAPABILITY_MAJOR")
+        + attribute("COMPUTE_CAPABILITY_MINOR"),
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        memory_bytes=check(cu.cuDeviceTotalMem(handle)),
+        bandwidth=250.0 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH"),
+    )
+    if device.architecture < 80:
+        raise DeviceError(
+            f"{device.name} is sm_{device.architecture}; the kernels need sm_80 or later"
+        )
+    if (version := check(cu.cuDriverGetVersion())) < _MIN_DRIVER:
+        raise DeviceError(
+            f"the driver supports CUDA {version // 1000}.{version % 1000 // 10}, and the kernels "
+            "need CUDA 13: install driver 580 or later"
+        )
+    return device
+
+
+class Context:
+    """A device's primary context, which PyTorch and CuPy use too.
+
+    Entering makes it current in this thread, and leaving restores whichever was current before.
+    """
+
+    def __init__(self, index: int) -> None:
+        self.handle = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index))))
+
+    def __enter__(self) -> None:
+        check(cu.cuCtxPushCurrent(self.handle))
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    def release_with(self, owner: object, release: Callable[..., Any], *arguments: Any) -> None:
+        """Calls `release` once `owner` is dropped. At exit the driver cleans up for itself."""
+
+        def run() -> None:
+            # Statuses go unchecked, since nobody could catch an error raised here.
+            cu.cuCtxPushCurrent(self.handle)
+            release(*arguments)
+            cu.cuCtxPopCurrent()
+
+        weakref.finalize(owner, run).atexit = False
+
+
+@cache
+def context_of(index: int) -> Context:
+    """Kept for the life of the process, since making a context takes a good part of a second."""
+    return Context(index)
+
+
+class CudaEvent:
+    def __init__(self, context: Context, stream: Any) -> None:
+        self.handle = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._stream = stream
+        context.release_with(self, cu.cuEventDestroy, self.handle)
+
+    def record(self) -> None:
+        check(cu.cuEventRecord(self.handle, self._stream))
+
+    def wait(self) -> None:
+        check(cu.cuEventSynchronize(self.handle))
+
+    def done(self) -> bool:
+        result = cu.cuEventQuery(self.handle)
+        if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        check(result)
+        return True

@@ -1,0 +1,135 @@
+"""Kernel parameters laid out in host memory once, so that a rebind only edits words in place."""
+
+import ctypes
+import struct
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from mir_graph.backends.base import Buffer, Sites
+from mir_graph.backends.cuda.driver import check
+from mir_graph.backends.cuda.staging import Staging
+from mir_graph.graph.expr import Values, evaluate
+from mir_graph.planner.launch import AXES, Argument, Launch, Message, Pointer, Scalar, TensorMap
+
+# CUDA_KERNEL_NODE_PARAMS: function, grid, block, shared bytes, argument list, and three unused.
+_HEADER = struct.Struct("<Q3I3II4xQ24x")
+_GRID_OFFSET = 8
+_MESSAGE_HEADER = struct.Struct("<Qi")
+
+
+def size_of(argument: Argument) -> int:
+    if isinstance(argument, Message):
+        return -(-(_MESSAGE_HEADER.size + 4 * argument.words) // 8) * 8
+    return 8 if isinstance(argument, Pointer) else 128 if isinstance(argument, TensorMap) else 4
+
+
+@lru_cache(maxsize=8192)
+def _tensor_map(address: int, rows: int, columns: int, box_rows: int) -> bytes:
+    wide, narrow = cu.cuuint64_t, cu.cuuint32_t
+    encoded = check(
+        cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            2,
+            address,
+            [wide(columns), wide(rows)],
+            [wide(2 * columns)],
+            [narrow(64), narrow(box_rows)],
+            [narrow(1), narrow(1)],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(encoded.getPtr(), 128)
+
+
+class Parameters:
+    """The parameters of a chain of launches, in one block of memory that the driver copies from."""
+
+    def __init__(
+        self,
+        launches: Sequence[Launch | None],
+        functions: Mapping[Any, Any],
+        values: Values,
+        buffers: Mapping[str, Buffer],
+    ) -> None:
+        self._launches = launches
+        self._offsets: list[dict[str, int]] = []
+        starts, end = [], 0
+        for launch in launches:
+            starts.append(end)
+            self._offsets.append({axis: end + _GRID_OFFSET + 4 * i for i, axis in enumerate(AXES)})
+            if launch:
+                end += _HEADER.size + 8 * len(launch.arguments)
+                for name, argument in launch.arguments.items():
+                    self._offsets[-1][name] = end
+                    end += -(-size_of(argument) // 8) * 8
+        self._memory = np.zeros(end, np.uint8)
+        self._bytes = self._memory.data
+        base = self._memory.ctypes.data
+
+        self.nodes: list[Any] = [None] * len(launches)
+        for node, (launch, start) in enumerate(zip(launches, starts, strict=True)):
+            if launch is None:
+                continue
+            grid = (max(1, evaluate(size, values)) for size in launch.grid)
+            listed, offsets = start + _HEADER.size, self._offsets[node]
+            header = int(functions[launch.kernel]), *grid, *launch.block, launch.kernel.shared_bytes
+            _HEADER.pack_into(self._bytes, start, *header, base + listed)
+            addresses = (base + offsets[name] for name in launch.arguments)
+            struct.pack_into(f"<{len(launch.arguments)}Q", self._bytes, listed, *addresses)
+            for name, argument in launch.arguments.items():
+                if isinstance(argument, Scalar):
+                    self.set_scalar(node, name, evaluate(argument.value, values))
+                elif not isinstance(argument, Message) and argument.buffer is not None:
+                    self.set_buffer(node, name, buffers[argument.buffer])
+            self.nodes[node] = cu.CUDA_KERNEL_NODE_PARAMS(_ptr=base + start)
+
+    def _argument(self, node: int, target: str) -> Any:
+        launch = self._launches[node]
+        assert launch is not None
+        return launch.arguments.get(target)
+
+    def _is_real(self, node: int, target: str) -> bool:
+        return target not in AXES and self._argument(node, target).type == "float32"
+
+    def set_scalar(self, node: int, target: str, value: Any) -> None:
+        code = "<f" if self._is_real(node, target) else "<i"
+        struct.pack_into(code, self._bytes, self._offsets[node][target], value)
+
+    def scalar_setter(self, sites: Sites) -> Callable[[Any], None]:
+        """A function that writes one value to all `sites`, which are of one type."""
+        words = self._memory.view(np.float32 if self._is_real(*sites[0]) else np.int32)
+        indices = np.array([self._offsets[node][target] // 4 for node, target in sites])
+        return lambda value: words.put(indices, value)
+
+    def set_buffer(self, node: int, target: str, buffer: Buffer) -> None:
+        argument, offset = self._argument(node, target), self._offsets[node][target]
+        if isinstance(argument, TensorMap):
+            rows = buffer.nbytes // (2 * argument.columns)
+            if rows:  # without rows the node is disabled
+                encoded = _tensor_map(buffer.address, rows, argument.columns, argument.box_rows)
+                self._bytes[offset : offset + 128] = encoded
+        else:
+            struct.pack_into("<Q", self._bytes, offset, buffer.address)
+
+    def set_message(self, node: int, target: str, words: Sequence[int], staging: Staging) -> None:
+        offset, count = self._offsets[node][target], len(words)
+        if count <= self._argument(node, target).words:
+            struct.pack_into(f"<Qi{count}i", self._bytes, offset, 0, count, *words)
+        else:
+            packed = array("i", words)
+            pinned = staging.put(packed.buffer_info()[0], 4 * count)
+            _MESSAGE_HEADER.pack_into(self._bytes, offset, pinned, count)
+
+    def launch(self, node: int, stream: Any) -> None:
+        """Launches one node's kernel on its own."""
+        start = self._offsets[node][AXES[0]] - _GRID_OFFSET
+        function, *shape, listed = _HEADER.unpack_from(self._bytes, start)
+        check(cu.cuLaunchKernel(cu.CUfunction(function), *shape, stream, listed, 0))

@@ -1,0 +1,40 @@
+"""A ring of pinned host memory, for data that queued work reads after the call has returned."""
+
+import ctypes
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from mir_graph.backends.cuda.driver import Context, CudaEvent, check
+
+PIECE_BYTES = 256 << 10
+_PIECES = 16
+
+
+def _free(address: int) -> None:
+    cu.cuCtxSynchronize()
+    cu.cuMemFreeHost(address)
+
+
+class Staging:
+    """An event guards each piece, so the host waits only if it gets a whole ring ahead."""
+
+    def __init__(self, context: Context, stream: Any) -> None:
+        flags = cu.CU_MEMHOSTALLOC_DEVICEMAP
+        self._base = int(check(cu.cuMemHostAlloc(PIECE_BYTES * _PIECES, flags)))
+        context.release_with(self, _free, self._base)
+        self._left = [CudaEvent(context, stream) for _ in range(_PIECES)]
+        self._piece = self._used = 0
+
+    def put(self, source: Any, size: int) -> int:
+        """The address of a copy of `source`. Queue what reads it before the next call."""
+        assert size <= PIECE_BYTES
+        if self._used + size > PIECE_BYTES:
+            self._left[self._piece].record()
+            following = (self._piece + 1) % _PIECES
+            self._left[following].wait()
+            self._piece, self._used = following, 0
+        address = self._base + self._piece * PIECE_BYTES + self._used
+        self._used += -(-size // 128) * 128
+        ctypes.memmove(address, source, size)
+        return address

@@ -1,0 +1,224 @@
+"""Runs a plan in NumPy: the same nodes, arena offsets and rebinds, through the ops' definitions."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mir_graph.backends import dlpack
+from mir_graph.backends.base import Backend, Buffer, Event, Runner, Shape, Sites
+from mir_graph.backends.bindings import Bindings
+from mir_graph.errors import OutOfMemoryError
+from mir_graph.graph.expr import Expr, Values, evaluate
+from mir_graph.graph.tensor import NUMPY_TYPES, DType, HostArray, narrow, widen
+from mir_graph.ops.projection import Linear
+from mir_graph.ops.sample import random_bits
+from mir_graph.planner.device import CARDS
+from mir_graph.planner.launch import Launch, Message, Scalar
+from mir_graph.planner.plan import Plan
+
+WIDENED_BYTES = 3 << 30  # of float32 copies of weights, kept because products reuse them
+_PIECE = 1 << 20
+
+
+class _Done:
+    def record(self) -> None:
+        pass
+
+    def wait(self) -> None:
+        pass
+
+    def done(self) -> bool:
+        return True
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    dlpack_device = dlpack.CPU, 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.device, self.active = CARDS["h100"], nullcontext()
+        self._widened: weakref.WeakKeyDictionary[Buffer, HostArray] = weakref.WeakKeyDictionary()
+
+    def _allocate(self, size: int, zeroed: bool) -> tuple[int, object]:
+        try:
+            block = np.zeros(size + 256, np.uint8)
+        except MemoryError:
+            raise OutOfMemoryError(f"the host has no room for {size:,} bytes") from None
+        self.allocated_bytes += size
+        weakref.finalize(block, self._freed, size)
+        return -(-block.ctypes.data // 256) * 256, block
+
+    def _freed(self, size: int) -> None:
+        self.allocated_bytes -= size
+
+    def free_bytes(self) -> int:
+        try:
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        except (AttributeError, ValueError):  # Windows does not say
+            return 4 << 30
+
+    def write(self, buffer: Buffer, array: HostArray) -> None:
+        dlpack.host_array(buffer).reshape(-1).view(np.uint8)[:] = array.reshape(-1).view(np.uint8)
+        for weight in [weight for weight in self._widened if weight.address == buffer.address]:
+            del self._widened[weight]
+
+    def read(self, buffer: Buffer, ready: Event | None = None) -> HostArray:
+        return dlpack.host_array(buffer).copy()
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        self.write(target, dlpack.host_array(source))
+
+    def load_weights(
+        self,
+        arrays: Mapping[str, HostArray],
+        dtypes: Mapping[str, DType],
+        advance: Callable[[int], None],
+    ) -> dict[str, Buffer]:
+        buffers = {}
+        for name, source in arrays.items():  # mapped files are used in place
+            array = narrow(source, NUMPY_TYPES[dtypes[name]])
+            if array.ctypes.data % 16:
+                array = array.copy()
+            buffers[name] = Buffer(array.ctypes.data, array.shape, dtypes[name], array)
+            advance(source.nbytes)
+        return buffers
+
+    def fill_random(self, buffer: Buffer, seed: int, center: float, spread: float) -> None:
+        flat = dlpack.host_array(buffer).reshape(-1)
+        for start in range(0, len(flat), _PIECE):
+            bits = random_bits(seed, np.arange(start, min(start + _PIECE, len(flat))))
+            uniform = (bits >> 48).astype(np.float32) * 2**-15 - 1
+            flat[start : start + _PIECE] = center + spread * uniform
+
+    def row_copier(self, buffers: Sequence[Buffer]) -> Callable[[int, int], None]:
+        arrays = [dlpack.host_array(buffer) for buffer in buffers]
+
+        def copy(source: int, target: int) -> None:
+            for array in arrays:
+                array[target] = array[source]
+
+        return copy
+
+    def event(self) -> Event:
+        return _Done()
+
+    def runner(self, plan: Plan, bindings: Bindings) -> Runner:
+        return ReferenceRunner(self, plan, bindings)
+
+    def widened(self, weight: Buffer) -> HostArray:
+        """A weight as float32 while there is room, else as stored. Nothing is evicted: a step
+        goes through the weights in a cycle, where any eviction would only add misses."""
+        if weight not in self._widened:
+            if (
+                sum(kept.nbytes for kept in self._widened.values()) + 2 * weight.nbytes
+                > WIDENED_BYTES
+            ):
+                return dlpack.host_array(weight)
+            self._widened[weight] = widen(dlpack.host_array(weight))
+        return self._widened[weight]
+
+
+@dataclass
+class _Node:
+    """What a node was last given."""
+
+    regime: int
+    launch: Launch
+    values: Values
+    buffers: dict[str, Buffer]
+    messages: dict[str, Sequence[int]]
+    scalars: dict[str, Any] = field(default_factory=dict)  # set on the node itself
+
+
+class ReferenceRunner(Runner):
+    def __init__(self, backend: ReferenceBackend, plan: Plan, bindings: Bindings) -> None:
+        super().__init__(backend, plan, bindings)
+        self._backend = backend
+        self._nodes: dict[int, _Node] = {}
+        self._enabled = [True] * len(plan.nodes)
+
+    def _snapshot(self, regime: int, node: int) -> _Node:
+        launch, bindings = self.plan.regimes[regime].launches[node], self.bindings
+        assert launch is not None
+        names = [a.buffer for a in launch.buffers()]
+        buffers = {name: bindings.buffers[name] for name in names if name in bindings.buffers}
+        return _Node(regime, launch, bindings.values, buffers, dict(bindings.messages))
+
+    def _run(self, node: _Node) -> None:
+        launch = node.launch
+        values: Values = self.bindings.values
+        # A node that missed a rebind computes with its old values, as it would on a GPU.
+        scalars = [a.value for a in launch.arguments.values() if isinstance(a, Scalar)]
+        expressions = [value for value in (*launch.grid, *scalars) if isinstance(value, Expr)]
+        if any(evaluate(value, values) != evaluate(value, node.values) for value in expressions):
+            values = node.values
+        arrays: dict[str, HostArray] = {}
+        for op in (self.plan.ops[index] for index in launch.ops if launch.stage == 0):
+            for _, name, _ in op.tensors():
+                if name not in arrays:
+                    arrays[name] = self._array(node, name, values)
+            operands = op.operands(arrays)
+            for name, value in op.scalars().items():
+                setattr(operands, name, node.scalars.get(name, evaluate(value, values)))
+            if isinstance(op, Linear) and self.plan.tensors[op.weight].role == "weight":
+                operands.weight = self._backend.widened(node.buffers[op.weight])
+            with np.errstate(all="ignore"):  # a GPU passes infinities and NaN on in silence
+                op.run(operands)
+
+    def _array(self, node: _Node, name: str, values: Values) -> HostArray:
+        spec = self.plan.tensors[name]
+        if spec.role == "message":
+            return np.array(node.messages[name], np.int32)
+        buffer = node.buffers.get(name) or self.bindings.buffers.get(name)
+        buffer = buffer or self.internal[node.regime].get(name)
+        if buffer is None:  # fused away: the kernel has it in registers, as float32
+            return np.empty(spec.shape_at(values), np.float32)
+        return dlpack.host_array(buffer.view(0, spec.shape_at(values), spec.dtype))
+
+    def run_node(self, regime: int, node: int) -> None:
+        self._run(self._snapshot(regime, node))
+
+    # Parameters here are the bindings themselves, so there are none to edit.
+    def prepare(self) -> None:
+        pass
+
+    def scalar_setter(self, regime: int, sites: Sites) -> Callable[[Any], None]:
+        return lambda value: None
+
+    def set_buffer(self, regime: int, sites: Sites, name: str) -> None:
+        pass
+
+    def set_message(self, regime: int, sites: Sites, name: str) -> None:
+        pass
+
+    def capture(self, regime: int) -> None:
+        launches = self.plan.regimes[regime].launches
+        self.update(regime, [node for node, launch in enumerate(launches) if launch])
+
+    def update(self, regime: int, nodes: Iterable[int]) -> None:
+        for node in nodes:
+            self._nodes[node] = self._snapshot(regime, node)
+
+    def enable(self, nodes: Iterable[int], enabled: bool) -> None:
+        for node in nodes:
+            self._enabled[node] = enabled
+
+    def override(self, regime: int, node: int, grid: Shape, arguments: Mapping[str, Any]) -> None:
+        state = self._nodes[node] = self._snapshot(regime, node)
+        for name, value in arguments.items():
+            argument = state.launch.arguments[name]
+            if isinstance(argument, Scalar | Message):
+                state.scalars[name] = value
+            else:
+                state.buffers[argument.buffer or ""] = value
+
+    def launch(self) -> None:
+        for node, enabled in enumerate(self._enabled):
+            if enabled:
+                self._run(self._nodes[node])

@@ -1,0 +1,21 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated, Literal
+
+import typer
+
+ModelOrPlan = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL|PLAN",
+        help="A folder, a Hugging Face model, or a plan request such as plans/llama-3.2-1b.json.",
+    ),
+]
+Backend = Annotated[
+    Literal["auto", "cuda", "reference"],
+    typer.Option(help="auto takes a GPU if there is one, and NumPy if not."),
+]
+KVDType = Annotated[
+    Literal["bf16", "fp8"] | None, typer.Option(help="The type of KV pages.  [default: bf16]")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

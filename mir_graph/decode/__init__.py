@@ -1,0 +1,1 @@
+"""The decode loop: pages, sequences, steps, sampling and text."""

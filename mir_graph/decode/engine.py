@@ -1,0 +1,238 @@
+"""A loaded model's memory and graphs, and the launch of one step."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mir_graph.backends.base import Backend, Buffer
+from mir_graph.backends.instance import Instance
+from mir_graph.decode.feeds import Feed, checked_tokens, cut_into_launches
+from mir_graph.decode.outputs import SlotPool, StepOutput
+from mir_graph.decode.pages import PageList, PagePool
+from mir_graph.decode.sampling import PENALTY, RANDOM, TOP_K, TOP_P, pack_settings
+from mir_graph.decode.sequence import Sequence
+from mir_graph.errors import PoolExhaustedError, UsageError
+from mir_graph.models.config import DecoderConfig
+from mir_graph.models.decoder import LONGEST_STEP
+from mir_graph.models.limits import PAGE_SLOTS, Limits, pages_for
+from mir_graph.ops.step import LAST_SAMPLED
+from mir_graph.planner.plan import Plan
+
+_FEED_BACK = [LAST_SAMPLED]
+
+
+class Engine:
+    def __init__(
+        self,
+        backend: Backend,
+        config: DecoderConfig,
+        limits: Limits,
+        plans: tuple[Plan, Plan],
+        weights: Mapping[str, Buffer],
+        eager: bool,
+    ) -> None:
+        self.backend, self.limits, self.vocab = backend, limits, config.vocab_size
+        specs = {name: spec for name, spec in plans[0].tensors.items() if spec.role == "input"}
+        self.state = backend.allocate_together(
+            {name: (spec.shape_at({}), spec.dtype) for name, spec in specs.items()}, zeroed=True
+        )
+        # Bound while no step asks for hidden states, and never written.
+        self._no_hidden = backend.allocate((1, config.hidden_size), "bf16")
+        self.decode, self.chunks = (Instance(backend, plan, eager) for plan in plans)
+        for instance in (self.decode, self.chunks):
+            instance.bindings.update({**weights, **self.state})
+
+        paged = [b for name, b in self.state.items() if name.endswith(("_pages", "slot_tokens"))]
+        self.pool = PagePool(limits.pages, backend.row_copier(paged))
+        self.copy_state = backend.row_copier([self.state["page_table"], self.state["last_tokens"]])
+        self.free_rows = list(reversed(range(limits.state_rows)))
+        self.slots = SlotPool(backend, self.vocab, config.hidden_size)
+        self._settings: dict[int, bytes] = {}  # what each state row holds on the device
+        self._table_width = pages_for(limits.max_context)
+
+    def take_row(self) -> int:
+        if not self.free_rows:
+            raise PoolExhaustedError(
+                f"all {self.limits.state_rows} sequences are open: close one, or load with a "
+                "larger max_sequences"
+            )
+        return self.free_rows.pop()
+
+    def step(
+        self,
+        handle: EngineHandle,
+        inputs: Mapping[Sequence, Any],
+        every_position: bool,
+        hidden: bool,
+    ) -> StepOutput:
+        """Checks everything, then takes memory, then launches. A refusal changes nothing."""
+        limits, users, backend = self.limits, self.pool.users, self.backend
+        if not 0 < len(inputs) <= limits.max_batch:
+            raise UsageError(
+                f"a step takes 1 to {limits.max_batch} sequences (max_batch), not {len(inputs)}"
+            )
+        feeds: list[Feed] = []
+        growth: list[tuple[PageList, int]] = []
+        on_device: list[tuple[Sequence, Buffer]] = []
+        total = 0
+        for sequence, given in inputs.items():
+            if type(sequence) is not Sequence or sequence._handle is not handle or sequence._closed:
+                raise _foreign(sequence, handle)
+            if given is None:
+                if not sequence._has_token:
+                    raise UsageError(
+                        "None feeds a sequence its last sampled token, but this one has none since "
+                        "it was made or truncated: pass token ids"
+                    )
+                tokens = _FEED_BACK
+            elif type(checked := checked_tokens(backend, given, self.vocab)) is list:
+                tokens = checked
+            else:
+                assert isinstance(checked, Buffer)
+                on_device.append((sequence, checked))
+                tokens = _FEED_BACK
+            pages, count = sequence._pages, len(tokens)
+            length = pages.length + count
+            if length > limits.max_context:
+                raise UsageError(
+                    f"the sequence would reach {length} tokens, and max_context is "
+                    f"{limits.max_context}: truncate it, or load with a larger max_context"
+                )
+            if (
+                length > PAGE_SLOTS * len(pages.ids)
+                or users[pages.ids[pages.length // PAGE_SLOTS]] > 1
+            ):
+                growth.append((pages, count))
+            feeds.append((sequence, pages.length, tokens))
+            total += count
+
+        logit_rows, hidden_rows = total if every_position else len(feeds), total if hidden else 0
+        lease = self.slots.lease(logit_rows, hidden_rows)
+        if growth:
+            self.pool.reserve(growth)
+        for sequence, source in on_device:
+            backend.copy(self.state["last_tokens"].rows(sequence._row, sequence._row + 1), source)
+            backend.hold(source)
+
+        outputs = lease.slot.buffers
+        if total <= limits.max_step_tokens:
+            self._launch(feeds, total, every_position, outputs)
+        else:
+            for part, first_sequence, first_token in cut_into_launches(
+                feeds, limits.max_step_tokens
+            ):
+                starts = {
+                    "logits": first_token if every_position else first_sequence,
+                    "hidden": first_token,
+                }
+                views = {
+                    name: buffer.rows(starts.get(name, first_sequence), buffer.shape[0])
+                    for name, buffer in outputs.items()
+                }
+                self._launch(part, sum(len(tokens) for _, _, tokens in part), every_position, views)
+        lease.slot.ready.record()
+        for sequence, past, tokens in feeds:
+            pages = sequence._pages
+            pages.length = past + len(tokens)
+            pages.published, sequence._has_token = -(-pages.length // PAGE_SLOTS), True
+        backend.stats.steps += 1
+        return StepOutput(backend, lease, len(feeds), logit_rows, hidden_rows)
+
+    def _launch(
+        self, feeds: list[Feed], total: int, every_position: bool, outputs: Mapping[str, Buffer]
+    ) -> None:
+        records: list[int] = []
+        ids: list[int] = []
+        new_pages: list[int] = []
+        stages = longest = 0
+        for sequence, past, tokens in feeds:
+            if not sequence._settings_sent:
+                self._send_settings(sequence)
+            stages |= sequence._stages
+            records += (sequence._row, past, len(ids))
+            ids += tokens
+            pages, length = sequence._pages, past + len(tokens)
+            if length > PAGE_SLOTS * pages.published:
+                base = sequence._row * self._table_width
+                for index in range(max(pages.published, past // PAGE_SLOTS), pages_for(length)):
+                    new_pages += (base + index, pages.ids[index])
+            if length > longest:
+                longest = length
+            # Should the step be cut short, the device may or may not have replaced this token.
+            sequence._has_token = False
+        values = {
+            "message": records + ids + new_pages,
+            "tokens": total,
+            "longest": -(-longest // LONGEST_STEP) * LONGEST_STEP,
+            "hidden_rows": total if "hidden" in outputs else 0,
+            "any_penalty": stages & PENALTY and 1,
+            "any_random": stages & RANDOM and 1,
+            "any_top_k": stages & TOP_K and 1,
+            "any_top_p": stages & TOP_P and 1,
+            "hidden": self._no_hidden,
+            **outputs,
+        }
+        instance = self.decode
+        if total > len(feeds):
+            instance = self.chunks
+            values["sequences"], values["every_position"] = len(feeds), int(every_position)
+            values["outputs"] = total if every_position else len(feeds)
+        instance.bindings.update(values)
+        instance.launch()
+
+    def _send_settings(self, sequence: Sequence) -> None:
+        row, sampling, allowed = sequence._row, sequence._sampling, sequence._allowed
+        seed = sequence._own_seed if sampling.seed is None else sampling.seed
+        settings, sequence._stages = pack_settings(sampling, self.vocab, allowed is not None, seed)
+        if self._settings.pop(row, None) != settings:
+            self.backend.write(
+                self.state["settings"].rows(row, row + 1), np.frombuffer(settings, "u4")
+            )
+        self._settings[row] = settings
+        if allowed is not None and not sequence._allowed_sent:
+            self.backend.write(self.state["allowed"].rows(row, row + 1), allowed)
+        sequence._settings_sent = sequence._allowed_sent = True
+
+
+def _foreign(sequence: object, handle: EngineHandle) -> UsageError:
+    if not isinstance(sequence, Sequence):
+        return UsageError(f"a step maps sequences to tokens, but has the key {sequence!r:.80}")
+    if sequence._handle is not handle:
+        return UsageError("the step holds a sequence of another model")
+    return UsageError("the step holds a closed sequence")
+
+
+class EngineHandle:
+    """What a model and its sequences share. Closing it frees the engine whoever still holds it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.lock = threading.RLock()
+        self.abandoned: deque[tuple[int, PageList]] = deque()  # closed or dropped sequences
+        self._engine: Engine | None = engine
+
+    def engine(self) -> Engine:
+        """Call with the lock held."""
+        if self._engine is None:
+            raise UsageError("the model is closed")
+        if self.abandoned:
+            self.collect()
+        return self._engine
+
+    def collect(self) -> None:
+        while self.abandoned and self._engine is not None:
+            row, pages = self.abandoned.popleft()
+            self._engine.pool.truncate(pages, 0)
+            self._engine.free_rows.append(row)
+
+    def close(self) -> None:
+        with self.lock:
+            engine, self._engine = self._engine, None
+            if engine is not None:
+                with engine.backend.active:
+                    engine.backend.synchronize()
+                engine.slots.clear()

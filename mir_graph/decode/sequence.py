@@ -1,0 +1,105 @@
+"""One token stream in a model's KV pool."""
+
+from __future__ import annotations
+
+import numbers
+import secrets
+from typing import TYPE_CHECKING, Any, Self
+
+from mir_graph.decode.pages import PageList
+from mir_graph.decode.sampling import Sampling, pack_allowed
+from mir_graph.errors import UsageError
+from mir_graph.graph.tensor import HostArray
+
+if TYPE_CHECKING:
+    from mir_graph.decode.engine import Engine, EngineHandle
+
+
+class Sequence:
+    """Made by `Model.sequence` or `fork`. Its pages are freed by `close`, or when it is dropped."""
+
+    def __init__(self, handle: EngineHandle, row: int, pages: PageList, sampling: Sampling) -> None:
+        self._handle, self._row, self._pages = handle, row, pages
+        self._sampling = sampling
+        self._own_seed = secrets.randbits(64)  # used while the settings give none
+        self._allowed: HostArray | None = None
+        self._closed = False
+        self._has_token = False  # the device holds the token sampled after the current last one
+        self._stages = 0  # of the sampler, once the settings are on the device
+        self._settings_sent = self._allowed_sent = False
+
+    def __len__(self) -> int:
+        return self._pages.length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return "<Sequence, closed>" if self._closed else f"<Sequence of {len(self)} tokens>"
+
+    def _engine(self) -> Engine:
+        if self._closed:
+            raise UsageError("the sequence is closed")
+        return self._handle.engine()
+
+    @property
+    def sampling(self) -> Sampling:
+        """How the next steps pick this sequence's token. It may be set between any two steps."""
+        return self._sampling
+
+    @sampling.setter
+    def sampling(self, sampling: Sampling) -> None:
+        if not isinstance(sampling, Sampling):
+            raise UsageError(f"sampling must be an mg.Sampling, not {sampling!r:.80}")
+        with self._handle.lock:
+            self._engine()
+            self._sampling, self._settings_sent = sampling, False
+
+    def allow(self, tokens: Any) -> None:
+        """Limits the next steps to these token ids, or to a boolean mask's. `None` allows all."""
+        with self._handle.lock:
+            vocab = self._engine().vocab
+            self._allowed = None if tokens is None else pack_allowed(tokens, vocab)
+            self._settings_sent = self._allowed_sent = False
+
+    def fork(self) -> Sequence:
+        """A sequence with the same tokens and settings. Pages are shared until one is written."""
+        with self._handle.lock:
+            engine = self._engine()
+            row = engine.take_row()
+            twin = Sequence(self._handle, row, engine.pool.share(self._pages), self._sampling)
+            with engine.backend.active:
+                engine.copy_state(self._row, row)
+            twin._allowed, twin._has_token = self._allowed, self._has_token
+            return twin
+
+    def truncate(self, length: int) -> None:
+        """Keeps the first `length` tokens. Steps that are still queued are not disturbed."""
+        with self._handle.lock:
+            engine = self._engine()
+            if not isinstance(length, numbers.Integral) or not 0 <= length <= len(self):
+                raise UsageError(f"a sequence of {len(self)} tokens cannot be cut to {length!r}")
+            if length < len(self):
+                self._has_token = self._settings_sent = False
+                self._own_seed = secrets.randbits(64)  # so that a retry draws afresh
+                engine.pool.truncate(self._pages, int(length))
+
+    def close(self) -> None:
+        """Frees the sequence's pages. Closing twice is harmless."""
+        with self._handle.lock:
+            self._abandon()
+            self._handle.collect()
+
+    def _abandon(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._handle.abandoned.append((self._row, self._pages))
+
+    # The collector can run in the middle of a step, so this only leaves a note.
+    __del__ = _abandon
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,96 @@
+"""What to load: a checkpoint, or a plan request, which is a model's shape and limits as JSON."""
+
+import os
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from mir_graph.checkpoint import locate, read_json
+from mir_graph.errors import CheckpointError, GraphError, UsageError
+from mir_graph.files import data_folder
+from mir_graph.graph.graph import describe
+from mir_graph.models.config import DecoderConfig
+from mir_graph.models.families import parse_config
+from mir_graph.models.limits import Limits
+
+FORMAT, VERSION = "mir-graph-plan-request", 1
+
+
+class PlanRequest(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: Literal["mir-graph-plan-request"]
+    version: Literal[1]
+    name: str = ""
+    config: dict[str, Any]  # as in the model's config.json
+    limits: Limits = Limits()
+    seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0  # of the random weights
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's shape, and its folder. Without a folder, its weights are random."""
+
+    name: str
+    config: DecoderConfig
+    folder: Path | None = None
+    seed: int = 0
+    settings: dict[str, Any] = field(default_factory=dict)  # the limits that the source asks for
+
+    def limits(self, **given: Any) -> Limits:
+        """The caller's limits, then the source's own, then the defaults."""
+        context = min(Limits().max_context, self.config.longest_context)
+        chosen = {key: value for key, value in given.items() if value is not None}
+        try:
+            return Limits.model_validate({"max_context": context, **self.settings, **chosen})
+        except ValidationError as error:
+            raise UsageError(describe(error)) from None
+
+
+def read_request(path: Path) -> Source:
+    raw = read_json(path)
+    if raw.get("format") != FORMAT:
+        raise CheckpointError(
+            f'{path} is no plan request: its "format" is not "{FORMAT}". For a checkpoint, '
+            "pass its folder."
+        )
+    if raw.get("version") != VERSION:
+        raise CheckpointError(
+            f"{path} has version {raw.get('version')!r}, and this release reads version {VERSION}."
+        )
+    try:
+        request = PlanRequest.model_validate(raw)
+    except GraphError as error:
+        raise CheckpointError(f"{path}: {error}.") from None
+    except ValidationError as error:
+        known = [*PlanRequest.model_fields, *Limits.model_fields]
+        unknown = [str(e["loc"][-1]) for e in error.errors() if e["type"] == "extra_forbidden"]
+        for key in unknown:
+            close = get_close_matches(key, known, 1)
+            hint = f"Did you mean {close[0]}?" if close else "Remove it."
+            raise CheckpointError(f"{path}: the key {key} is unknown. {hint}") from None
+        raise CheckpointError(f"{path}: {describe(error)}.") from None
+    settings = {key: getattr(request.limits, key) for key in request.limits.model_fields_set}
+    config = parse_config(request.config, str(path))
+    return Source(request.name or path.stem, config, None, request.seed, settings)
+
+
+def find_source(
+    model: str | os.PathLike[str], weights: bool = True, progress: bool = True
+) -> Source:
+    """A `.json` file is a plan request. Shipped ones go by `plans/<name>.json` anywhere."""
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(f"a model is a folder, a hub name or a plan request, not {model!r:.80}")
+    path = Path(model)
+    if path.suffix == ".json" and not path.is_dir():
+        shipped = data_folder("plans") / path.name
+        use_shipped = not path.exists() and path.parent == Path("plans") and shipped.exists()
+        return read_request(shipped if use_shipped else path)
+    folder = locate(model, weights=False, progress=False)
+    config = parse_config(read_json(folder / "config.json"), str(folder / "config.json"))
+    if weights:  # only now, so that an unsupported model is refused before a long download
+        folder = locate(model, progress=progress)
+    return Source(str(model), config, folder)

@@ -1,0 +1,28 @@
+"""The ops of hand-built graphs. Each function adds one op to the graph of its operands."""
+
+from mir_graph.ops import step as _step  # noqa: F401  (registers ops that only models use)
+from mir_graph.ops.attention import SplitKV, batched_attention, paged_attention
+from mir_graph.ops.custom import CustomOp
+from mir_graph.ops.elementwise import add, gated_activation
+from mir_graph.ops.kv import kv_scatter, kv_store
+from mir_graph.ops.lookup import embedding
+from mir_graph.ops.norm import rms_norm
+from mir_graph.ops.projection import linear
+from mir_graph.ops.rotary import rope
+from mir_graph.ops.sample import argmax
+
+__all__ = [
+    "CustomOp",
+    "SplitKV",
+    "add",
+    "argmax",
+    "batched_attention",
+    "embedding",
+    "gated_activation",
+    "kv_scatter",
+    "kv_store",
+    "linear",
+    "paged_attention",
+    "rms_norm",
+    "rope",
+]

@@ -1,0 +1,98 @@
+"""The ops through which a whole model learns, on the device, what one step holds."""
+
+from typing import Literal
+
+import numpy as np
+
+from mir_graph.graph.expr import Int
+from mir_graph.graph.op import Input, Op, Operands, Result, Shapes, State
+from mir_graph.ops.sample import bitmap_words
+
+LAST_SAMPLED = -1  # in place of a token id: the token that the sequence sampled last
+
+
+class BeginStep(Op):
+    """Publishes a step's description, so that later nodes need no rebind to follow it.
+
+    The message holds (state row, tokens so far, first token of the step) for each sequence, then
+    the step's token ids, then (flat index, page) for each entry of the page table that changes.
+    The decode loop builds it and has checked every value.
+    """
+
+    kind: Literal["begin_step"] = "begin_step"
+    message: Input
+    last_tokens: Input
+    page_table: State
+    slot_tokens: State  # the token in each KV slot, which is every sequence's history
+    ids: Result
+    positions: Result
+    slots: Result
+    state_rows: Result
+    lengths: Result
+    query_starts: Result
+    output_rows: Result  # the tokens that get logits
+    sample_rows: Result  # each sequence's last row of those logits
+    sequences: Int
+    tokens: Int
+    outputs: Int
+    every_position: Int
+
+    def shapes(self, t: Operands) -> Shapes:
+        self.expect(t, "message", "int32", (None,))
+        if t.message.role != "message":
+            self.refuse(f"{t.message.name} is the graph's {t.message.role}, not a message")
+        self.expect(t, "page_table", "int32", (None, None))
+        self.expect(t, "last_tokens", "int32", (t.page_table.rows,))
+        self.expect(t, "slot_tokens", "int32", (None, None))
+        sizes = {
+            **dict.fromkeys(("ids", "positions", "slots"), self.tokens),
+            **dict.fromkeys(("state_rows", "lengths", "sample_rows"), self.sequences),
+            "query_starts": self.sequences + 1,
+            "output_rows": self.outputs,
+        }
+        return {name: ((size,), "int32") for name, size in sizes.items()}
+
+    def run(self, a: Operands) -> None:
+        records, given, new_pages = np.split(a.message, np.cumsum([3 * a.sequences, a.tokens]))
+        rows, past, starts = records.reshape(-1, 3).T
+        a.page_table.reshape(-1)[new_pages[::2]] = new_pages[1::2]
+        a.query_starts[:] = [*starts, a.tokens]
+        counts, ends = np.diff(a.query_starts), a.query_starts[1:]
+        owner = np.repeat(rows, counts)
+        page_slots = a.slot_tokens.shape[1]
+
+        a.ids[:] = np.where(given == LAST_SAMPLED, a.last_tokens[owner], given)
+        a.positions[:] = np.arange(a.tokens) + np.repeat(past - starts, counts)
+        pages = a.page_table[owner, a.positions // page_slots]
+        a.slots[:] = pages * page_slots + a.positions % page_slots
+        a.slot_tokens.reshape(-1)[a.slots] = a.ids
+        a.state_rows[:], a.lengths[:] = rows, past + counts
+        a.output_rows[:] = np.arange(a.tokens) if a.every_position else ends - 1
+        a.sample_rows[:] = ends - 1 if a.every_position else np.arange(a.sequences)
+
+
+class SeenTokens(Op):
+    """A bitmap of the tokens in each sequence, for the repetition penalty."""
+
+    kind: Literal["seen_tokens"] = "seen_tokens"
+    slot_tokens: Input
+    page_table: Input
+    state_rows: Input
+    lengths: Input
+    out: Result
+    vocab: int
+
+    def shapes(self, t: Operands) -> Shapes:
+        self.expect(t, "slot_tokens", "int32", (None, None))
+        self.expect(t, "page_table", "int32", (None, None))
+        self.expect(t, "lengths", "int32", (None,))
+        self.expect(t, "state_rows", "int32", t.lengths.shape)
+        return {"out": ((t.lengths.rows, bitmap_words(self.vocab)), "uint32")}
+
+    def run(self, a: Operands) -> None:
+        for out, row, length in zip(a.out, a.state_rows, a.lengths, strict=True):
+            pages = a.page_table[row, : -(-length // a.slot_tokens.shape[1])]
+            tokens = a.slot_tokens[pages].reshape(-1)[:length]
+            seen = np.zeros(32 * len(out), bool)
+            seen[tokens[(tokens >= 0) & (tokens < len(seen))]] = True
+            out[:] = np.packbits(seen, bitorder="little").view(np.uint32)

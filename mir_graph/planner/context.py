@@ -1,0 +1,63 @@
+"""What the passes know about a graph within one regime."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from mir_graph.graph.expr import Ranges, bounds
+from mir_graph.graph.graph import Graph, dependencies
+from mir_graph.graph.op import Op, Operands, Use
+from mir_graph.planner.device import Device
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+OpType = TypeVar("OpType", bound=Op)
+
+
+class Dataflow:
+    """Who writes and who reads each tensor."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.ops, self.tensors = graph._ops, graph._tensors
+        self.order: nx.DiGraph[int] = dependencies(self.ops)
+        self.operands: list[Operands] = [op.operands(self.tensors) for op in self.ops]
+        self.writers: dict[str, list[int]] = defaultdict(list)
+        self.readers: dict[str, list[int]] = defaultdict(list)
+        for index, op in enumerate(self.ops):
+            for _, name, use in op.tensors():
+                (self.readers if use is Use.READ else self.writers)[name].append(index)
+
+    def producer(self, name: str, op_type: type[Op]) -> int | None:
+        """The op of this type whose result is `name`."""
+        return next((i for i in self.writers[name] if isinstance(self.ops[i], op_type)), None)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ops that one kernel computes. It runs where the op at `anchor` stood."""
+
+    ops: tuple[int, ...]
+    anchor: int
+    fusions: tuple[str, ...] = ()
+    hidden: frozenset[str] = frozenset()  # results that never reach memory
+
+
+@dataclass(frozen=True)
+class Context:
+    flow: Dataflow
+    device: Device
+    ranges: Ranges
+
+    def most(self, value: Any) -> int:
+        return int(bounds(value, self.ranges)[1])
+
+    def members(self, group: Group, op_type: type[OpType]) -> list[OpType]:
+        return [op for index in group.ops if isinstance(op := self.flow.ops[index], op_type)]
+
+    def anchor(self, group: Group, op_type: type[OpType]) -> tuple[OpType, Operands]:
+        op = self.flow.ops[group.anchor]
+        assert isinstance(op, op_type)
+        return op, self.flow.operands[group.anchor]

@@ -1,0 +1,160 @@
+"""Fusion passes. Each proposes sets of ops for one kernel, and `merge` keeps the legal ones."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from mir_graph.graph.op import Use
+from mir_graph.ops.elementwise import Add, GatedActivation
+from mir_graph.ops.kv import KVScatter
+from mir_graph.ops.norm import RMSNorm
+from mir_graph.ops.projection import Linear
+from mir_graph.ops.rotary import Rope
+from mir_graph.planner.context import Context, Group
+from mir_graph.planner.kernels.projection import takes_one_token
+
+Groups = Mapping[int, Group]  # each op's group
+
+
+class Proposal(NamedTuple):
+    ops: list[int]  # their groups merge, and run where the first one's did
+    hidden: list[str]  # tensors that would never reach memory
+
+
+Fusion = Callable[[Context, Groups], Iterator[Proposal]]
+
+
+def _only(context: Context, groups: Groups, tensors: list[str]) -> list[int] | None:
+    """The projections that give `tensors`, if they are one whole group."""
+    made = [context.flow.producer(name, Linear) for name in tensors]
+    ops = [index for index in made if index is not None]
+    return ops if len(ops) == len(made) and sorted(ops) == list(groups[ops[0]].ops) else None
+
+
+def shared_input(context: Context, groups: Groups) -> Iterator[Proposal]:
+    """Up to three projections of one input."""
+    ops = context.flow.ops
+    for name, readers in list(context.flow.readers.items()):
+        for dtype in ("bf16", "float32"):
+            alike = [
+                index
+                for index in dict.fromkeys(readers)
+                if isinstance(op := ops[index], Linear) and (op.x, op.dtype) == (name, dtype)
+            ]
+            for first in range(0, len(alike) - 1, 3):
+                yield Proposal(alike[first : first + 3], [])
+
+
+def gating(context: Context, groups: Groups) -> Iterator[Proposal]:
+    """A gated activation, into the two projections that feed it."""
+    for index, op in enumerate(context.flow.ops):
+        if isinstance(op, GatedActivation) and (pair := _only(context, groups, [op.gate, op.up])):
+            yield Proposal([*pair, index], [op.gate, op.up])
+
+
+def residual(context: Context, groups: Groups) -> Iterator[Proposal]:
+    """An add, into the projection that gives one of its terms."""
+    for index, op in enumerate(context.flow.ops):
+        if isinstance(op, Add) and op.a != op.b:
+            for term in (op.a, op.b):
+                if len(groups[index].ops) == 1 and (alone := _only(context, groups, [term])):
+                    yield Proposal([*alone, index], [term])
+
+
+def rotate_and_store(context: Context, groups: Groups) -> Iterator[Proposal]:
+    """RoPE of queries and keys, any norms of their heads, and the KV store."""
+    flow = context.flow
+    for index, store in enumerate(flow.ops):
+        if not isinstance(store, KVScatter) or (key := flow.producer(store.keys, Rope)) is None:
+            continue
+        keys, t = flow.operands[key], flow.operands[index]
+        twins = [
+            other
+            for other in flow.readers[keys.positions.name]
+            if isinstance(flow.ops[other], Rope) and other != key and len(groups[other].ops) == 1
+            if (flow.operands[other].frequencies, flow.operands[other].factor)
+            == (keys.frequencies, keys.factor)
+        ]
+        if not twins or t.keys.shape != t.values.shape or len(groups[key].ops) > 1:
+            continue
+        query = min(twins, key=lambda other: abs(other - key))
+        rotated = [flow.operands[query].x.name, keys.x.name]
+        norms = [i for name in rotated if (i := flow.producer(name, RMSNorm)) is not None]
+        if len(norms) == 2 and len({flow.operands[i].epsilon for i in norms}) == 1:
+            yield Proposal([index, query, key, *norms], [store.keys, *rotated])
+        if len(groups[index].ops) == 1:
+            yield Proposal([index, query, key], [store.keys])
+
+
+def store_from_projection(context: Context, groups: Groups) -> Iterator[Proposal]:
+    """For one token: RoPE and the KV store, into the projections of queries, keys and values."""
+    for index, store in enumerate(context.flow.ops):
+        if isinstance(store, KVScatter) and len(groups[index].ops) == 3:
+            projected = [*(rope.x for rope in context.members(groups[index], Rope)), store.values]
+            ops = _only(context, groups, projected)
+            if ops and takes_one_token(context, groups[ops[0]]):
+                yield Proposal([*ops, index], projected)
+
+
+def norm_in_projection(context: Context, groups: Groups) -> Iterator[Proposal]:
+    """For one token: the norm before a projection, which every block then works out for itself."""
+    flow = context.flow
+    for index, norm in enumerate(flow.ops):
+        if isinstance(norm, RMSNorm) and len(flow.operands[index].x.shape) == 2:
+            readers = flow.readers[norm.out]
+            feeds = all(
+                isinstance(op := flow.ops[i], Linear) and norm.out not in (op.weight, op.bias)
+                for i in readers
+            )
+            if readers and feeds and takes_one_token(context, groups[readers[0]]):
+                yield Proposal([readers[0], index], [norm.out])
+
+
+FUSIONS: tuple[Fusion, ...] = (
+    shared_input,
+    gating,
+    residual,
+    rotate_and_store,
+    store_from_projection,
+    norm_in_projection,
+)
+
+
+def merge(context: Context, groups: dict[int, Group], proposal: Proposal, name: str) -> None:
+    """Applies a proposal, unless that would break the ops' order or hide a tensor still in use."""
+    flow = context.flow
+    parts = list(dict.fromkeys(groups[index] for index in proposal.ops))
+    members = {index for part in parts for index in part.ops}
+    anchor = parts[0].anchor
+    uses = [(tensor, use) for index in members for _, tensor, use in flow.ops[index].tensors()]
+    inner = {t for t, use in uses if use is Use.RESULT} & {t for t, use in uses if use is Use.READ}
+    hidden = {*proposal.hidden, *(tensor for part in parts for tensor in part.hidden)}
+    if (
+        inner == hidden
+        and len({flow.ops[index].when for index in members}) == 1
+        and all(flow.tensors[tensor].role == "temporary" for tensor in hidden)
+        and all(reader in members for tensor in hidden for reader in flow.readers[tensor])
+        and all(
+            groups[other].anchor < anchor
+            for index in members
+            for other in flow.order.predecessors(index)
+            if other not in members
+        )
+        and all(
+            groups[other].anchor > anchor
+            for index in members
+            for other in flow.order.successors(index)
+            if other not in members
+        )
+    ):
+        fusions = (*(fusion for part in parts for fusion in part.fusions), name)
+        group = Group(tuple(sorted(members)), anchor, fusions, frozenset(hidden))
+        groups.update(dict.fromkeys(members, group))
+
+
+def fuse(context: Context, fusions: tuple[Fusion, ...] = FUSIONS) -> list[Group]:
+    """The graph's ops in groups, in the order that they run."""
+    groups = {index: Group((index,), index) for index in range(len(context.flow.ops))}
+    for fusion in fusions:
+        for proposal in fusion(context, groups):
+            merge(context, groups, proposal, fusion.__name__)
+    return sorted(set(groups.values()), key=lambda group: group.anchor)

@@ -1,0 +1,25 @@
+"""Kernel choice: from a group of ops, its shapes and the device, to launches."""
+
+from collections.abc import Callable
+
+from mir_graph.planner.context import Context, Group
+from mir_graph.planner.kernels import attention, projection, rowwise, step
+from mir_graph.planner.launch import Launch
+
+# By the kind of a group's anchor. Launches come in the order that they run.
+CHOOSERS: dict[str, Callable[[Context, Group], list[Launch]]] = {
+    "linear": projection.choose,
+    "paged_attention": attention.choose,
+    "batched_attention": attention.choose,
+    "rms_norm": rowwise.rms_norm,
+    "add": rowwise.elementwise,
+    "gated_activation": rowwise.elementwise,
+    "embedding": rowwise.embedding,
+    "rope": rowwise.rope,
+    "kv_store": rowwise.kv_store,
+    "kv_scatter": rowwise.kv_store,
+    "custom": rowwise.custom,
+    "begin_step": step.begin_step,
+    "seen_tokens": step.seen_tokens,
+    "sample": step.sample,
+}

@@ -1,0 +1,178 @@
+"""Kernels that treat each token's row apart: norms, RoPE, KV stores, lookups and users' own."""
+
+from typing import get_args
+
+from mir_graph.graph.op import Op
+from mir_graph.ops.custom import Custom
+from mir_graph.ops.elementwise import Activation, GatedActivation
+from mir_graph.ops.kv import KVScatter, KVStore, Store
+from mir_graph.ops.lookup import Embedding
+from mir_graph.ops.norm import RMSNorm
+from mir_graph.ops.rotary import Rope
+from mir_graph.planner.context import Context, Group
+from mir_graph.planner.launch import (
+    Argument,
+    Kernel,
+    Launch,
+    Scalar,
+    kernel,
+    read,
+    real,
+    update,
+    write,
+)
+
+
+def _spread(width: int, most: int = 256) -> tuple[int, int, int]:
+    """Values a thread, threads a block, and blocks, to cover a bf16 row of `width`."""
+    vector = 8 if width % 8 == 0 else 1
+    threads = min(most, -(-width // (32 * vector)) * 32)
+    return vector, threads, -(-width // (vector * threads))
+
+
+def rms_norm(context: Context, group: Group) -> list[Launch]:
+    op, t = context.anchor(group, RMSNorm)
+    width = t.x.dim(-1)
+    vector, threads, _ = _spread(width, 512 if width <= 8192 else 1024)
+    arguments: dict[str, Argument] = {
+        "x": read(op.x),
+        "weight": read(op.weight, early=True),
+        "out": write(op.out),
+        "epsilon": real(op.epsilon),
+    }
+    variant = kernel("rms_norm", WIDTH=width, VECTOR=vector, THREADS=threads)
+    grid = (t.out.rows * (t.x.width // width), 1, 1)
+    return [Launch(variant, grid, (threads, 1, 1), arguments, "a block normalizes each row once")]
+
+
+def elementwise(context: Context, group: Group) -> list[Launch]:
+    op, t = context.anchor(group, Op)
+    a, b, out = (name for _, name, _ in op.tensors())
+    vector, threads, blocks = _spread(t.out.width)
+    gated = isinstance(op, GatedActivation)
+    activation = get_args(Activation).index(t.activation) if gated else 0
+    variant = kernel(
+        "elementwise", VECTOR=vector, THREADS=threads, GATED=gated, ACTIVATION=activation
+    )
+    arguments: dict[str, Argument] = {
+        "a": read(a),
+        "b": read(b),
+        "out": write(out),
+        "width": Scalar(t.out.width),
+    }
+    reason = "no projection could take it in"
+    return [Launch(variant, (t.out.rows, blocks, 1), (threads, 1, 1), arguments, reason)]
+
+
+def embedding(context: Context, group: Group) -> list[Launch]:
+    op, t = context.anchor(group, Embedding)
+    vector, threads, blocks = _spread(t.out.width)
+    arguments: dict[str, Argument] = {
+        "table": read(op.table),
+        "ids": read(op.ids),
+        "out": write(op.out),
+        "rows": Scalar(t.table.rows),
+        "width": Scalar(t.out.width),
+    }
+    variant = kernel("embedding", VECTOR=vector, THREADS=threads)
+    return [Launch(variant, (t.out.rows, blocks, 1), (threads, 1, 1), arguments, "copies rows")]
+
+
+def query_and_key(context: Context, group: Group) -> tuple[Rope, Rope]:
+    """The two rotations that were fused with a KV store."""
+    (store,) = context.members(group, KVScatter)
+    query, key = sorted(context.members(group, Rope), key=lambda rope: rope.out == store.keys)
+    return query, key
+
+
+def store_arguments(context: Context, store: KVScatter | None) -> dict[str, Argument]:
+    pool = context.flow.tensors[store.key_pages] if store else None
+    return {
+        "slots": read(store.slots if store else None),
+        "slot_count": Scalar(pool.dim(0) * pool.dim(1) if pool else 0),
+        "key_scale": real(store.key_scale if store else 1),
+        "value_scale": real(store.value_scale if store else 1),
+    }
+
+
+def rope(context: Context, group: Group) -> list[Launch]:
+    store = next(iter(context.members(group, KVScatter)), None)
+    query, key = query_and_key(context, group) if store else (context.anchor(group, Rope)[0], None)
+    norms = {norm.out: norm for norm in context.members(group, RMSNorm)}
+    query_norm, key_norm = norms.get(query.x), norms.get(key.x) if key else None
+    x = context.flow.tensors[query.x]
+    pool = context.flow.tensors[store.key_pages] if store else None
+    kv_heads = pool.dim(2) if pool else 0
+    per_warp = 4 if context.most(x.rows) > 128 else 1
+    arguments: dict[str, Argument] = {
+        "query": read(query_norm.x if query_norm else query.x),
+        "out": write(query.out),
+        "positions": read(query.positions),
+        "frequencies": read(query.frequencies),
+        "factor": real(query.factor),
+        "query_norm": read(query_norm.weight if query_norm else None),
+        "key_norm": read(key_norm.weight if key_norm else None),
+        "epsilon": real(query_norm.epsilon if query_norm else 0),
+        "keys": read(key_norm.x if key_norm else key.x if key else None),
+        "values": read(store.values if store else None),
+        "key_pages": update(store.key_pages if store else None),
+        "value_pages": update(store.value_pages if store else None),
+        **store_arguments(context, store),
+    }
+    variant = kernel(
+        "rope",
+        THREADS=128,
+        HEADS_PER_WARP=per_warp,
+        QUERY_HEADS=x.dim(1),
+        KV_HEADS=kv_heads,
+        DIM=x.dim(2),
+        NORM=bool(norms),
+        FP8=pool is not None and pool.dtype == "fp8",
+    )
+    grid = (x.rows, -(-(x.dim(1) + 2 * kv_heads) // (4 * per_warp)), 1)
+    return [Launch(variant, grid, (128, 1, 1), arguments, f"a warp rotates {per_warp} head(s)")]
+
+
+def kv_store(context: Context, group: Group) -> list[Launch]:
+    if context.members(group, Rope):
+        return rope(context, group)
+    op, t = context.anchor(group, Store)
+    paged = isinstance(op, KVStore)
+    count = t.token_count if paged else t.keys.rows
+    arguments: dict[str, Argument] = {
+        "keys": read(op.keys),
+        "values": read(op.values),
+        "key_pages": update(op.key_pages),
+        "value_pages": update(op.value_pages),
+        "slots": read(None if paged else t.slots.name),
+        "local_start": Scalar(t.local_start if paged else 0),
+        "token_count": Scalar(count),
+        "page": Scalar(t.page if paged else 0),
+        "page_start": Scalar(t.page_start if paged else 0),
+        "slot_count": Scalar(t.key_pages.dim(0) * t.key_pages.dim(1)),
+        "key_scale": real(op.key_scale),
+        "value_scale": real(op.value_scale),
+    }
+    variant = kernel(
+        "kv_store",
+        THREADS=256,
+        KEY_WIDTH=t.keys.width,
+        VALUE_WIDTH=t.values.width,
+        PAGE_SLOTS=t.key_pages.dim(1),
+        FP8=t.key_pages.dtype == "fp8",
+    )
+    return [Launch(variant, (count, 1, 1), (256, 1, 1), arguments, "a block stores each token")]
+
+
+def custom(context: Context, group: Group) -> list[Launch]:
+    op, _ = context.anchor(group, Custom)
+    pointers = {"in": read, "out": write, "inout": update}
+    arguments: dict[str, Argument] = {}
+    for name, parameter in op.parameters.items():
+        if parameter.use != "scalar":
+            arguments[name] = pointers[parameter.use](parameter.tensor)
+        else:
+            arguments[name] = real(parameter.value) if op.is_real(name) else Scalar(parameter.value)
+    variant = Kernel(op.name, digest=op.digest, shared_bytes=op.shared_bytes)
+    reason = "the custom op's own launch rule"
+    return [Launch(variant, op.grid, op.block, arguments, reason, overlaps=op.overlaps)]

@@ -1,0 +1,142 @@
+"""Runs the passes: cut regimes, fuse, choose kernels, align the chains, place, order and bind."""
+
+from dataclasses import replace
+from functools import cache
+
+from mir_graph.errors import GraphError
+from mir_graph.graph.expr import Expr, bounds, maximum, minimum, names_in, simplify, variable_name
+from mir_graph.graph.graph import Graph
+from mir_graph.graph.op import Use
+from mir_graph.ops.attention import Attention
+from mir_graph.ops.projection import Linear
+from mir_graph.planner import layout
+from mir_graph.planner.context import Context, Dataflow
+from mir_graph.planner.device import Device
+from mir_graph.planner.fuse import fuse
+from mir_graph.planner.kernels import CHOOSERS
+from mir_graph.planner.kernels.projection import TOKEN_TILES
+from mir_graph.planner.launch import AXES, GRID_LIMITS, Launch, Scalar
+from mir_graph.planner.plan import Node, Plan, Regime, kernels_digest
+
+# A node's place in the chain, the same in every regime: (op, 0, stage) for an op's own launches,
+# and (op, 1, number) for shared ones that follow it.
+Key = tuple[int, int, int]
+
+
+def regime_variable(flow: Dataflow) -> str | None:
+    """The step variable that counts the tokens of the first projection or attention."""
+    for op, t in zip(flow.ops, flow.operands, strict=True):
+        if isinstance(op, Linear | Attention) and (name := variable_name(t.out.rows)):
+            return name
+    return None
+
+
+def cut_regimes(low: int, high: int) -> list[tuple[int, int]]:
+    """Token counts that share a kernel: one token, and then each width of GEMM tile."""
+    tops = [top for top in (1, *TOKEN_TILES[:-1]) if low <= top < high]
+    return list(zip([low, *(top + 1 for top in tops)], [*tops, high], strict=True))
+
+
+def choose_kernels(context: Context) -> dict[Key, Launch]:
+    flow = context.flow
+    groups = fuse(context)
+    position = {index: group.anchor for group in groups for index in group.ops}
+    simplest = cache(lambda value: simplify(value, context.ranges))
+    chain: dict[Key, Launch] = {}
+    shared: set[str] = set()
+
+    def settle(launch: Launch, when: int | Expr) -> Launch:
+        """Folds what the regime fixes, so that a step has less to evaluate and rebind."""
+        sizes = launch.grid[0] * minimum(maximum(when, 0), 1), *launch.grid[1:]
+        for axis, size, limit in zip(AXES, sizes, GRID_LIMITS, strict=True):
+            if not names_in(size) <= context.ranges.keys():
+                raise GraphError(f"{axis} of {launch.kernel.name} uses another graph's variable")
+            if (most := bounds(size, context.ranges)[1]) > limit:
+                raise GraphError(f"{axis} of {launch.kernel.name} can be {most}, above {limit}")
+        if launch.kernel.shared_bytes > context.device.shared_bytes:
+            raise GraphError(
+                f"{launch.kernel.name} needs {launch.kernel.shared_bytes} bytes of shared memory, "
+                f"and {context.device.name} has {context.device.shared_bytes}"
+            )
+        arguments = {
+            name: Scalar(simplest(a.value), a.type)
+            if isinstance(a, Scalar) and isinstance(a.value, Expr)
+            else a
+            for name, a in launch.arguments.items()
+        }
+        x, y, z = map(simplest, sizes)
+        return replace(launch, grid=(x, y, z), arguments=arguments)
+
+    for group in groups:
+        op = flow.ops[group.anchor]
+        launches = CHOOSERS[op.kind](context, group)
+        for launch in launches:
+            if launch.shared and shared.isdisjoint(launch.scratch):
+                # As early as its inputs allow, where it holds up the least.
+                writers = (
+                    i for a in launch.buffers() for i in flow.writers.get(a.buffer or "", ())
+                )
+                after = max((position[i] for i in writers if i < group.anchor), default=-1)
+                chain[after, 1, len(shared)] = settle(launch, op.when)
+                shared.update(launch.scratch)
+        fused = f"; fused by {', '.join(group.fusions)}" if group.fusions else ""
+        for stage, launch in enumerate(launch for launch in launches if not launch.shared):
+            launch = replace(launch, ops=group.ops, stage=stage, reason=launch.reason + fused)
+            chain[group.anchor, 0, stage] = settle(launch, op.when)
+    return chain
+
+
+def _node_name(flow: Dataflow, key: Key, launch: Launch) -> str:
+    """A node is named after what its anchor op writes."""
+    if launch.shared:
+        return f"{launch.kernel.name}{key[2]}"
+    written = [(name, use) for _, name, use in flow.ops[key[0]].tensors() if use is not Use.READ]
+    results = [name for name, use in written if use is Use.RESULT]
+    name = (results or [name for name, _ in written] or [launch.kernel.name])[0]
+    return f"{name}.{launch.stage}" if launch.stage else name
+
+
+def make_plan(graph: Graph, device: Device) -> Plan:
+    if not graph._ops:
+        raise GraphError("the graph has no ops")
+    flow, ranges = Dataflow(graph), dict(graph._ranges)
+    variable = regime_variable(flow)
+    spans = cut_regimes(*ranges[variable]) if variable else [(0, 0)]
+    contexts = [Context(flow, device, ranges | ({variable: s} if variable else {})) for s in spans]
+    chosen = [choose_kernels(context) for context in contexts]
+
+    examples = {key: launch for launches in chosen for key, launch in launches.items()}
+    keys = sorted(examples)
+    chains = [tuple(launches.get(key) for key in keys) for launches in chosen]
+    plain = layout.plain_edges(list(zip(contexts, chains, strict=True)))
+    nodes = tuple(
+        Node(
+            _node_name(flow, key, examples[key]),
+            "programmatic" if device.hopper and index not in plain else "plain",
+        )
+        for index, key in enumerate(keys)
+    )
+    regimes = tuple(
+        Regime(*span, chain, layout.place(context, chain), layout.bindings(flow.tensors, chain))
+        for span, context, chain in zip(spans, contexts, chains, strict=True)
+    )
+    counters: dict[str, int] = {}
+    for launches in chosen:
+        for name, size in (
+            item for launch in launches.values() for item in launch.counters.items()
+        ):
+            counters[name] = max(size, counters.get(name, 0))
+    ends = (p.offset + p.bytes for regime in regimes for p in regime.placements.values())
+    return Plan.model_construct(
+        device=device,
+        kernels=kernels_digest(),
+        variables=tuple(graph._variables.values()),
+        constraints=tuple(graph._constraints),
+        tensors=dict(graph._tensors),
+        ops=tuple(graph._ops),
+        nodes=nodes,
+        regime_variable=variable,
+        regimes=regimes,
+        arena_bytes=max(ends, default=0),
+        counters=counters,
+    )

@@ -1,0 +1,100 @@
+"""What can be known about the kernels without a GPU: they compile, fit, and match Python."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import mir_graph as mg
+from mir_graph import ops
+from mir_graph.files import data_folder
+from mir_graph.models.decoder import step_graph
+from mir_graph.models.request import find_source
+from mir_graph.planner.launch import Message, Scalar, kernel
+
+pytest.importorskip("cuda.bindings")
+from mir_graph.backends.cuda import compiler
+from mir_graph.backends.cuda.parameters import size_of
+
+ARCHITECTURES = {"h100": 90, "a100": 80, "rtx5090": 120}
+
+
+def loose_ops():
+    g = mg.Graph()
+    rows = [g.input(name, (3, 2, 6)) for name in "qkv"]
+    pools = [g.input(name, (2, 4, 2, 6), "fp8") for name in ("kp", "vp")]
+    ops.kv_store(*rows[1:], *pools, page=0, page_start=0, token_count=3)
+    out = ops.paged_attention(rows[0], *pools, g.input("table", (2,), "int32"), token_count=3)
+    g.output("out", ops.linear(ops.add(out, rows[0]), g.weight("w", (5, 12))))
+    return g
+
+
+def launches(card, tiny):
+    """One launch for each kernel variant of a covering set of graphs."""
+    models = {
+        "h100": [
+            ("plans/llama-3.1-8b.json", "bf16", 256),
+            ("plans/llama-3.2-1b.json", "fp8", 1),
+            (tiny("qwen3"), "fp8", 2),
+        ],
+        "a100": [("plans/llama-3.1-8b.json", "fp8", 32)],
+        "rtx5090": [],
+    }[card]
+    graphs = [loose_ops()]
+    for name, kv_dtype, batch in models:
+        source = find_source(name)
+        config = source.config.model_copy(update={"num_hidden_layers": 1})
+        limits = source.limits(kv_dtype=kv_dtype, max_batch=batch)
+        graphs += [step_graph(config, limits, chunks) for chunks in (False, True)]
+    regimes = [regime for graph in graphs for regime in mg.plan(graph, device=card).regimes]
+    return {launch.kernel: launch for regime in regimes for launch in regime.launches if launch}
+
+
+def declared_parameters(name):
+    source = (data_folder("kernels") / f"{name}.cu").read_text()
+    listed = re.search(rf"void {name}\((.*?)\) {{", source, re.DOTALL)[1]
+    return [re.search(r"(\w+)\W*$", parameter)[1] for parameter in listed.split(",")]
+
+
+@pytest.mark.parametrize("card", ARCHITECTURES)
+def test_kernels_compile_without_spills_and_take_the_planned_arguments(card, tiny):
+    found = launches(card, tiny)
+    options = ["--ptxas-options=-v", "--no-cache"]
+    with ThreadPoolExecutor() as pool:
+        results = list(
+            pool.map(lambda k: compiler.compile_kernel(k, ARCHITECTURES[card], options), found)
+        )
+    for (variant, launch), compiled in zip(found.items(), results, strict=True):
+        assert " 0 bytes stack frame, 0 bytes spill stores" in compiled.log, (variant, compiled.log)
+        assert "serialized" not in compiled.log, (variant, compiled.log)
+        assert "ld.global.nc" not in compiled.ptx, variant
+        assert list(launch.arguments) == declared_parameters(variant.name)
+        header = re.search(r"\.entry \w+\((.*?)\)", compiled.ptx, re.DOTALL)[1]
+        parameters = re.findall(r"\.([ubf])(\d+) (?:\.ptr[^,]*? )?\w+(?:\[(\d+)\])?", header)
+        sizes = [int(bits) // 8 * int(count or 1) for _, bits, count in parameters]
+        assert sizes == [size_of(argument) for argument in launch.arguments.values()], variant
+        assert sum(sizes) <= 4096
+        for (kind, _, _), argument in zip(parameters, launch.arguments.values(), strict=True):
+            if kind != "b" and not isinstance(argument, Message):
+                assert (kind == "f") == (
+                    isinstance(argument, Scalar) and argument.type == "float32"
+                )
+
+
+def test_the_cache_is_reused_and_survives_damage(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("MIR_GRAPH_CACHE", str(tmp_path))
+    compiles, real = [], compiler.compile_kernel
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *a: compiles.append(a) or real(*a))
+    variant = kernel("random_fill", THREADS=64)
+    cubin = compiler.cubin(variant, 90)
+    assert compiler.cubin(variant, 90) == cubin
+    assert len(compiles) == 1
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert compiler.cubin(variant, 90) == cubin
+    assert compiler.cubin(kernel("random_fill", THREADS=32), 90) != cubin
+    assert compiler.cubin(kernel("copy_rows", THREADS=32), 80).startswith(b"\x7fELF")
+
+    monkeypatch.setenv("MIR_GRAPH_CACHE", str(entry / "not a folder"))
+    assert compiler.cubin(variant, 90) == cubin
+    assert "cannot write the kernel cache" in caplog.text

@@ -1,0 +1,55 @@
+import pytest
+
+import mir_graph as mg
+from mir_graph.backends import missing_gpu
+from tests.tiny import write_tiny
+
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "portable")]
+
+
+def pytest_collection_modifyitems(items):
+    if reason := missing_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason}"))
+
+
+def _choose(name, monkeypatch):
+    if name != "portable":
+        return name
+    monkeypatch.setenv("MIR_GRAPH_PORTABLE", "1")
+    return "cuda"
+
+
+@pytest.fixture(params=["reference", *ON_GPU])
+def backend(request, monkeypatch):
+    """The reference backend, the GPU's tuned path, and the GPU's path for any card."""
+    return _choose(request.param, monkeypatch)
+
+
+@pytest.fixture(params=ON_GPU)
+def gpu_backend(request, monkeypatch):
+    return _choose(request.param, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model, by its name in tests/tiny.py."""
+    root = tmp_path_factory.mktemp("tiny")
+    return lambda name="llama": (
+        root / name if (root / name).exists() else write_tiny(name, root / name)
+    )
+
+
+@pytest.fixture
+def load(backend, tiny):
+    """Loads tiny models on each backend, and closes them."""
+    models = []
+
+    def load(name="llama", **options):
+        models.append(mg.load(tiny(name), backend=backend, **{"max_context": 256, **options}))
+        return models[-1]
+
+    yield load
+    for model in models:
+        model.close()

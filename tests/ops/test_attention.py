@@ -1,0 +1,242 @@
+import numpy as np
+import pytest
+
+import mir_graph as mg
+from mir_graph import ops
+from mir_graph.graph.tensor import NUMPY_TYPES
+from tests.harness import assert_close, assert_same_bits, executor, normal, poison, rounded, run
+
+DIRECT, SPLIT = ops.SplitKV(direct=True), ops.SplitKV(partition_tokens=64, threshold_tokens=128)
+STEPS = 4  # softmax weights are rounded to bf16 before they meet the values
+
+
+def exact(query, keys, values, scale, window=None, sinks=None):
+    """Float64 attention of the last len(query) tokens, one query and head at a time."""
+    out = np.zeros((*query.shape[:2], values.shape[2]))
+    for row, head in np.ndindex(query.shape[:2]):
+        end = len(keys) - len(query) + row + 1
+        seen = (
+            slice(max(0, end - window) if window else 0, end),
+            head * keys.shape[1] // query.shape[1],
+        )
+        weights = np.exp(keys[seen] @ query[row, head] * scale)
+        total = weights.sum() + (0 if sinks is None else np.exp(sinks[head]))
+        out[row, head] = weights @ values[seen] / total
+    return out
+
+
+def paged(sequences, page_size, width):
+    """Shuffled pools that hold NaN wherever no token is, and the page table."""
+    count = len(sequences) * width
+    table = np.random.default_rng(7).permutation(count).reshape(-1, width)
+    pools = [np.full((count, page_size, *part.shape[1:]), np.nan) for part in sequences[0]]
+    for row, parts in zip(table, sequences, strict=True):
+        for pool, part in zip(pools, parts, strict=True):
+            at = np.arange(len(part))
+            pool[row[at // page_size], at % page_size] = part
+    return {"key_pages": pools[0], "value_pages": pools[1], "table": table}
+
+
+def declare(g, data, dtype):
+    pools = [g.input(name, data[name].shape, dtype) for name in ("key_pages", "value_pages")]
+    return *pools, g.input("table", data["table"].shape, "int32")
+
+
+def single(
+    backend, query, keys, values, dtype="bf16", page_size=16, sinks=None, edit=None, **options
+):
+    data = paged([(keys, values)], page_size, -(-len(keys) // page_size) + 1)
+    data |= {"table": data["table"][0], "query": query}
+    if edit:
+        edit(data)
+    g = mg.Graph()
+    if sinks is not None:
+        options["sinks"], data["sinks"] = g.weight("sinks", sinks.shape, "float32"), sinks
+    operands = g.input("query", query.shape), *declare(g, data, dtype)
+    g.output("out", ops.paged_attention(*operands, token_count=len(keys), **options))
+    return run(g, backend, data).astype(np.float64)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize("dtype", ["bf16", "fp8"])
+def test_the_split_example(backend, dtype, window):
+    def pattern(shape, period, center, divisor):
+        return ((np.arange(np.prod(shape)) % period - center) / divisor).reshape(shape)
+
+    keys, values = pattern((513, 2, 16), 29, 14, 31), pattern((513, 2, 16), 37, 18, 23)
+    query = pattern((1, 4, 16), 17, 8, 11)
+    direct, split = (
+        single(backend, query, keys, values, dtype, scale=0.25, window=window, split=policy)
+        for policy in (DIRECT, SPLIT)
+    )
+    assert abs(direct - split).max() <= 1 / 64
+
+    query, keys, values = normal(0, 1, 4, 16), *(normal(s, 513, 2, 16, dtype=dtype) for s in (1, 2))
+    for policy in (DIRECT, SPLIT):
+        out = single(backend, query, keys, values, dtype, scale=0.25, window=window, split=policy)
+        assert_close(out, exact(query, keys, values, 0.25, window), STEPS)
+
+
+@pytest.mark.parametrize(
+    ("group", "key_dim", "value_dim", "dtype", "page_size"),
+    [
+        (3, 72, 72, "bf16", 16),
+        (5, 80, 80, "fp8", 16),
+        (7, 96, 96, "bf16", 5),
+        (3, 72, 72, "fp8", 1),
+        (1, 192, 128, "bf16", 32),
+        (20, 64, 64, "fp8", 16),
+        (2, 256, 256, "bf16", 16),
+        (4, 128, 128, "fp8", 16),
+        (2, 3, 5, "bf16", 2),
+    ],
+)
+@pytest.mark.parametrize(("queries", "window"), [(1, None), (150, None), (5, 70), (150, 33)])
+def test_odd_shapes(backend, group, key_dim, value_dim, dtype, page_size, queries, window):
+    query, sinks = normal(0, queries, 2 * group, key_dim), normal(3, 2 * group, dtype="float32")
+    keys, values = (
+        normal(1, 700, 2, key_dim, dtype=dtype),
+        normal(2, 700, 2, value_dim, dtype=dtype),
+    )
+    out = single(backend, query, keys, values, dtype, page_size, sinks, window=window)
+    assert_close(out, exact(query, keys, values, key_dim**-0.5, window, sinks), STEPS)
+
+
+def test_fp8_scales_and_subnormals(backend):
+    query, keys = normal(0, 1, 2, 32), normal(1, 40, 1, 32, dtype="fp8")
+    values = normal(2, 40, 1, 32, scale=0.005, dtype="fp8")
+    out = single(backend, query, keys, values, "fp8", key_scale=0.5, value_scale=100.0)
+    assert_close(out, exact(query, keys * 0.5, values * 100, 32**-0.5), STEPS)
+
+
+def test_the_window_edge(backend):
+    values = np.array([100.0, 0, 0]).reshape(3, 1, 1)
+    assert single(backend, np.ones((1, 1, 1)), np.ones((3, 1, 1)), values, window=2).item() == 0
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp8"])
+def test_nan_in_unused_pages_and_just_before_the_window(backend, dtype):
+    query, keys, values = normal(0, 1, 4, 64), *(normal(s, 40, 2, 64, dtype=dtype) for s in (1, 2))
+
+    def fill_with_ff(data):
+        for name in ("key_pages", "value_pages"):
+            pool = data[name].astype(NUMPY_TYPES[dtype])
+            pool.view(f"u{pool.itemsize}")[np.isnan(data[name])] = 256**pool.itemsize - 1
+            data[name] = pool
+
+    out = single(backend, query, keys[:1], values[:1], dtype, edit=fill_with_ff)
+    np.testing.assert_array_equal(out, values[:1].repeat(2, axis=1))
+    keys[:29] = values[:29] = np.nan
+    out = single(backend, query, keys, values, dtype, edit=fill_with_ff, window=11)
+    assert_close(out, exact(query, keys, values, 0.125, 11), STEPS)
+
+
+@pytest.mark.parametrize(("length", "window"), [(1, None), (64, 3), (17, None)])
+def test_empty_partitions_give_no_nan_and_a_sink_counts_once(backend, length, window):
+    query, keys, values = normal(0, 1, 2, 16), normal(1, length, 1, 16), normal(2, length, 1, 16)
+    sinks, split = np.array([2.0, -1.0]), ops.SplitKV(partition_tokens=4, threshold_tokens=1)
+    out = single(backend, query, keys, values, sinks=sinks, window=window, split=split)
+    assert_close(out, exact(query, keys, values, 0.25, window, sinks), STEPS)
+
+
+def test_a_page_out_of_range_is_skipped(backend):
+    query, keys, values = normal(0, 1, 2, 16), normal(1, 64, 1, 16), normal(2, 64, 1, 16)
+    split = ops.SplitKV(partition_tokens=16, threshold_tokens=1)
+
+    def edit(data):
+        data["table"][[0, 2]] = -1, 5
+
+    kept = np.r_[16:32, 48:64]
+    out = single(backend, query, keys, values, edit=edit, split=split)
+    assert_close(out, exact(query, keys[kept], values[kept], 0.25), STEPS)
+
+
+def test_split_takes_over_at_the_threshold_with_no_new_capture(backend):
+    query, keys, values = normal(0, 1, 8, 64), normal(1, 5000, 2, 64), normal(2, 5000, 2, 64)
+    data = paged([(keys, values)], 16, 313)
+    data |= {"table": data["table"][0], "query": query}
+    g = mg.Graph()
+    count = g.variable("count", 1, 5000)
+    g.output(
+        "out",
+        ops.paged_attention(
+            g.input("query", query.shape), *declare(g, data, "bf16"), token_count=count
+        ),
+    )
+    with executor(g, backend, data) as runner:
+        for length in (1, 511, 512, 513, 5000, 17):
+            poison(runner)
+            runner.launch(count=length)
+            assert_close(
+                runner.read("out"), exact(query, keys[:length], values[:length], 0.125), STEPS
+            )
+        assert runner.stats.captures == 1
+
+
+def test_a_token_on_page_140_000(backend):
+    g = mg.Graph()
+    pools = [g.input(name, (140_001, 16, 8, 128), "fp8") for name in ("key_pages", "value_pages")]
+    ops.kv_store(
+        g.input("k", (1, 8, 128)),
+        g.input("v", (1, 8, 128)),
+        *pools,
+        page=140_000,
+        page_start=0,
+        token_count=1,
+    )
+    query, table = g.input("query", (1, 8, 128)), g.input("table", (1,), "int32")
+    g.output("out", ops.paged_attention(query, *pools, table, token_count=1))
+    data = {name: normal(seed, 1, 8, 128) for seed, name in enumerate(("k", "v", "query"))}
+    with executor(g, backend, data | {"table": [140_000]}) as runner:
+        with runner._open() as instance:
+            instance.allocate("key_pages"), instance.allocate("value_pages")
+        runner.launch()
+        np.testing.assert_array_equal(runner.read("out").astype(float), rounded(data["v"], "fp8"))
+
+
+def test_schedules_follow_the_lengths_in_a_windowed_and_a_full_layer(backend):
+    sequences = [(normal(s, 1024, 2, 64), normal(s + 2, 1024, 2, 64)) for s in range(2)]
+    data = paged(sequences, 16, 64) | {"query": normal(9, 2, 6, 64)}
+    g = mg.Graph()
+    operands = (
+        g.input("query", (2, 6, 64)),
+        *declare(g, data, "bf16"),
+        g.input("lengths", (2,), "int32"),
+    )
+    windows = {"full": None, "windowed": 600}
+    for name, window in windows.items():
+        g.output(name, ops.batched_attention(*operands, window=window))
+    with executor(g, backend, data) as replay, executor(g, backend, data, eager=True) as eager:
+        for lengths in ([1024, 1], [1, 1024]):
+            for runner in (replay, eager):
+                runner.write("lengths", lengths)
+                runner.launch()
+            for name, window in windows.items():
+                assert_same_bits(replay.read(name), eager.read(name))
+                for s, ((keys, values), n) in enumerate(zip(sequences, lengths, strict=True)):
+                    wanted = exact(data["query"][s : s + 1], keys[:n], values[:n], 0.125, window)
+                    assert_close(replay.read(name)[s : s + 1], wanted, STEPS)
+
+
+@pytest.mark.parametrize(
+    ("counts", "lengths"),
+    [([2, 1, 5], [900, 1, 5]), ([130, 0, 1, 70], [130, 9, 1500, 1400]), ([1] * 300, range(1, 301))],
+)
+@pytest.mark.parametrize("window", [None, 40])
+def test_a_ragged_batch(backend, counts, lengths, window):
+    sequences = [(normal(s, n, 2, 32), normal(s + 999, n, 2, 32)) for s, n in enumerate(lengths)]
+    rows, starts = np.arange(len(counts))[::-1], np.cumsum([0, *counts])
+    data = paged(sequences[::-1], 16, -(-max(lengths) // 16))
+    described = {"lengths": np.array(lengths), "query_starts": starts, "table_rows": rows}
+    query = normal(5, sum(counts), 6, 32)
+    g = mg.Graph()
+    tensors = {name: g.input(name, array.shape, "int32") for name, array in described.items()}
+    operands = g.input("query", query.shape), *declare(g, data, "bf16")
+    g.output("out", ops.batched_attention(*operands, **tensors, window=window))
+    wanted = [
+        exact(query[a:b], *kv, 32**-0.5, window)
+        for a, b, kv in zip(starts, starts[1:], sequences, strict=False)
+    ]
+    assert_close(
+        run(g, backend, data | described | {"query": query}), np.concatenate(wanted), STEPS
+    )

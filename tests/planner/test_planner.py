@@ -1,0 +1,134 @@
+import json
+from collections import Counter
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mir_graph as mg
+from mir_graph import ops
+from mir_graph.models.decoder import step_graph
+from mir_graph.models.request import find_source
+from mir_graph.planner.costs import required_bytes
+from tests.backends.test_executor import ANSWER, EXAMPLE, example
+from tests.harness import executor, kernels_of
+
+
+def model_plan(model, chunks=False, card="h100", **limits):
+    source = find_source(model)
+    return mg.plan(step_graph(source.config, source.limits(**limits), chunks), device=card)
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return model_plan("plans/llama-3.2-1b.json", max_batch=256)
+
+
+def test_one_token_takes_five_nodes_a_layer(llama):
+    counts = Counter(kernels_of(llama))
+    assert (counts["gemv"], counts["paged_attention"]) == (4 * 16 + 1, 16)
+    assert (counts["attention_schedule"], counts["rope"], counts["elementwise"]) == (1, 0, 0)
+    assert [(r.low, r.high) for r in llama.regimes][:3] == [(1, 1), (2, 16), (17, 32)]
+    assert Counter(kernels_of(llama, 1))["gemm_hopper"] == 4 * 16 + 1
+
+
+def test_head_norms_join_the_rope_kernel(tiny):
+    counts = Counter(kernels_of(model_plan(tiny("qwen3"))))
+    assert (counts["rope"], counts["kv_store"], counts["rms_norm"]) == (2, 0, 1)
+
+
+def test_each_window_gets_one_schedule(tiny):
+    assert kernels_of(model_plan(tiny("qwen2"))).count("attention_schedule") == 2
+
+
+def test_only_hopper_gets_programmatic_edges_and_the_schedule_is_settled_first(llama, tiny):
+    plain = [index for index, node in enumerate(llama.nodes) if node.edge == "plain"]
+    assert plain == [0, 2]
+    assert llama.nodes[1].name.startswith("attention_schedule")
+    older = model_plan(tiny(), card="a100")
+    assert {node.edge for node in older.nodes} == {"plain"}
+    assert "gemm_hopper" not in kernels_of(older, 1)
+
+
+def test_live_buffers_never_overlap_and_layers_reuse_the_arena(llama):
+    for regime in llama.regimes:
+        for a, b in combinations(regime.placements.values(), 2):
+            if a.first <= b.last and b.first <= a.last:
+                assert a.offset + a.bytes <= b.offset or b.offset + b.bytes <= a.offset
+    assert llama.arena_bytes < sum(p.bytes for p in llama.regimes[-1].placements.values()) / 10
+
+
+def test_a_step_reads_each_weight_once(llama):
+    weights = sum(spec.bytes_at({}) for spec in llama.tensors.values() if spec.role == "weight")
+    kv = 256 * 16 * 2 * 8 * 64 * 2
+    assert 0 <= required_bytes(llama, {"tokens": 1, "longest": 256}) - weights - kv < 16384
+
+
+def test_a_result_that_is_needed_elsewhere_is_not_fused_away():
+    g = mg.Graph()
+    x = g.input("x", (1, 8))
+    projected = ops.linear(x, g.weight("w", (8, 8)))
+    g.output("sum", ops.add(projected, x))
+    assert kernels_of(mg.plan(g)) == ["gemv"]
+    g.output("projected", projected)
+    assert kernels_of(mg.plan(g)) == ["gemv", "elementwise"]
+
+
+def test_fusion_never_moves_an_op_before_its_input():
+    g = mg.Graph()
+    x = g.input("x", (1, 8))
+    projected = ops.linear(x, g.weight("w", (8, 8)))
+    g.output("sum", ops.add(projected, ops.gated_activation(x, x)))
+    assert kernels_of(mg.plan(g)) == ["gemv", "elementwise", "elementwise"]
+
+
+@pytest.mark.parametrize("chunks", [False, True])
+def test_a_plan_round_trips_through_json(tiny, tmp_path, chunks):
+    plan = model_plan(tiny("qwen2"), chunks, split_kv=ops.SplitKV(partition_tokens=64))
+    plan.save(tmp_path / "plan.json")
+    loaded = mg.Plan.load(tmp_path / "plan.json")
+    assert loaded == plan
+    assert loaded.to_json() == plan.to_json()
+
+
+@pytest.mark.filterwarnings("ignore:the plan was saved by another release")
+def test_a_plan_saved_as_version_1_still_runs(backend):
+    plan = mg.Plan.load(Path(__file__).parent.parent / "fixtures" / "plan-v1.json")
+    with executor(plan, backend, EXAMPLE) as runner:
+        runner.launch()
+        runner.launch(local_start=1, page_start=1, token_count=2)
+        np.testing.assert_array_equal(runner.read("out").astype(float), ANSWER)
+
+
+def test_a_plan_for_other_kernels_is_planned_again():
+    plan = mg.plan(example())
+    stale = plan.model_copy(
+        update={"kernels": "older", "regimes": (replace(plan.regimes[0], launches=()),)}
+    )
+    with pytest.warns(UserWarning, match="planned again"):
+        assert mg.Executor(stale, backend="reference").plan == plan
+
+
+def inject(data):
+    data["regimes"][0]["launches"][0]["kernel"]["constants"][0][0] = "A = 1; evil(); int B"
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda d: d.update(version=2), "version 2"),
+        (lambda d: d.pop("format"), "no saved plan"),
+        (lambda d: d["ops"][0].update(kind="nothing"), "no op of kind"),
+        (lambda d: d["ops"][0].update(page="exit()"), "not an expression"),
+        (lambda d: d["ops"][0].update(keys="missing"), "nothing before it defines"),
+        (lambda d: d["tensors"]["out"].update(shape=[1, 1, 1]), "out is not what its op gives"),
+        (inject, "should match pattern"),
+    ],
+)
+def test_a_damaged_plan_is_refused(edit, message):
+    data = json.loads(mg.plan(example()).to_json())
+    edit(data)
+    with pytest.raises(mg.GraphError, match=message):
+        mg.Plan.from_json(json.dumps(data))
