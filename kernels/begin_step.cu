@@ -9,7 +9,7 @@ struct Message {
   int words[WORDS];
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void begin_step(
+extern "C" __global__ __launch_bounds__(THREADS, 1) void begin_step(
     const __grid_constant__ Message message, int* staged, const int* last_tokens, int* page_table,
     int* slot_tokens, int* ids, int* positions, int* slots, int* state_rows, int* lengths,
     int* query_starts, int* output_rows, int* sample_rows, int table_width, int sequences, int tokens,
