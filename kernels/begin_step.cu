@@ -12,8 +12,8 @@ struct Message {
 extern "C" __global__ __launch_bounds__(THREADS, 1) void begin_step(
     const __grid_constant__ Message message, int* staged, const int* last_tokens, int* page_table,
     int* slot_tokens, int* ids, int* positions, int* slots, int* state_rows, int* lengths,
-    int* query_starts, int* output_rows, int* sample_rows, int table_width, int sequences, int tokens,
-    int every_position) {
+    int* query_starts, int* output_rows, int* sample_rows, int* count, int table_width,
+    int sequences, int tokens, int every_position) {
   let_next_kernel_start();
   wait_for_inputs();
   const int* words = message.words;
@@ -42,5 +42,5 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void begin_step(
     sample_rows[s] = every_position ? token : s;
     if (!every_position) output_rows[s] = token;
   }
-  if (threadIdx.x == 0) query_starts[0] = 0;
+  if (threadIdx.x == 0) query_starts[0] = 0, *count = tokens;
 }

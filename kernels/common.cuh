@@ -36,6 +36,13 @@ __device__ inline void wait_for_inputs() {
 #endif
 }
 
+// A row count: the one that the step `published`, or else the argument. A published count lets the
+// batch size change with no rebind. It may be read before the wait, since the planner puts a plain
+// edge after its writer.
+__device__ inline int live_count(const int* published, int argument) {
+  return published ? *published : argument;
+}
+
 // Data that a step reads ONCE leaves L2 first, and so does not push out code and activations.
 template <bool ONCE> __device__ inline u64 l2_policy() {
   u64 policy;

@@ -16,13 +16,14 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm_hopper(
     const __grid_constant__ TensorMap w1, const __grid_constant__ TensorMap w2,
     const bf16* bias0, const bf16* bias1, const bf16* bias2, void* out0, void* out1, void* out2,
     const bf16* residual, float4* partials, u32* counters,
-    int tokens, int k, int n0, int n1, int n2, int wide_output) {
+    const int* count, int tokens, int k, int n0, int n1, int n2, int wide_output) {
   let_next_kernel_start();
   extern __shared__ __align__(16) u8 dynamic[];
   u8* ring = dynamic + (-shared_address(dynamic) & 1023);  // the swizzle repeats every 1,024 bytes
   __shared__ Barrier filled[STAGES], drained[STAGES];
   const Tile tile(n0, n1, n2, k);
   const int warp = threadIdx.x / 32;
+  tokens = live_count(count, tokens);
   if (threadIdx.x < STAGES) {
     filled[threadIdx.x].init(1);
     drained[threadIdx.x].init(MATH_WARPS);
@@ -45,6 +46,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm_hopper(
       };
       prefetch_map(&x);
       for (int step = 0; step < min(STAGES, tile.steps); step++) load_weights(step);
+      for (int step = STAGES; step < min(STAGES + PREFETCH_STEPS, tile.steps); step++) {
+        const int column = (tile.first_step + step) * DEPTH;
+        prefetch_box(upper, tile.first_row, column);
+        prefetch_box(GATED ? &w1 : upper, tile.lower_row(), column);
+      }
       wait_for_inputs();
       for (int step = 0; step < tile.steps; step++) {
         if (step >= STAGES) {
@@ -67,10 +73,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm_hopper(
 #pragma unroll
       for (int i = 0; i < DEPTH / 16; i++) wgmma(sums, weights + 2 * i, inputs + 2 * i);
       wgmma_commit();
-      // Wide tiles keep the tensor cores busy by leaving one step in flight. Narrow ones are
-      // bound by memory, and do better to hand the stage back at once.
-      constexpr int LAG = TOKENS >= 128;
-      wgmma_wait<LAG>();
+      wgmma_wait<LAG>();  // steps left in flight
       if (step >= LAG && threadIdx.x % 32 == 0) drained[(step - LAG) % STAGES].arrive();
     }
     wgmma_wait<0>();

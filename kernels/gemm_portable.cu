@@ -28,9 +28,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_portable(
     const bf16* x, const bf16* w0, const bf16* w1, const bf16* w2,
     const bf16* bias0, const bf16* bias1, const bf16* bias2, void* out0, void* out1, void* out2,
     const bf16* residual, float4* partials, u32* counters,
-    int tokens, int k, int n0, int n1, int n2, int wide_output) {
+    const int* count, int tokens, int k, int n0, int n1, int n2, int wide_output) {
   let_next_kernel_start();
   wait_for_inputs();
+  tokens = live_count(count, tokens);
   extern __shared__ __align__(16) u8 ring[];
   const Tile tile(n0, n1, n2, k);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;

@@ -158,7 +158,7 @@ class Backend(ABC):
 class Runner(ABC):
     """One plan on one backend. It holds each regime's parameters, and a graph made from them.
 
-    The `set_*` calls edit those parameters; a node sees the edit only through `update`.
+    Setters edit those parameters; a node sees the edit only through `update`.
     """
 
     def __init__(self, backend: Backend, plan: Plan, bindings: Bindings) -> None:
@@ -187,13 +187,8 @@ class Runner(ABC):
         """Builds every regime's parameters from the current bindings."""
 
     @abstractmethod
-    def scalar_setter(self, regime: int, sites: Sites) -> Callable[[Any], None]: ...
-
-    @abstractmethod
-    def set_buffer(self, regime: int, sites: Sites, name: str) -> None: ...
-
-    @abstractmethod
-    def set_message(self, regime: int, sites: Sites, name: str) -> None: ...
+    def setter(self, regime: int, sites: Sites) -> Callable[[Any], None]:
+        """A function that writes one scalar, buffer or message to `sites`, all of one type."""
 
     @abstractmethod
     def capture(self, regime: int) -> None:

@@ -83,8 +83,10 @@ class Bindings:
                 raise unknown_name(name, [*values, *self.specs], "step variable or buffer")
             elif self.specs[name].role == "message":
                 messages[name] = self._message(self.specs[name], value)
-            elif value is None or value is not buffers.get(name):
+            elif type(value) is not Buffer:
                 accepted[name] = self.accept(name, value)
+            elif value is not buffers.get(name):  # one of our own, made for this tensor
+                accepted[name] = value
 
         if scalars or accepted:
             values = values | scalars
@@ -137,7 +139,7 @@ class Bindings:
     def accept(self, name: str, source: Any) -> Buffer:
         """`source` as a buffer, if it suits the tensor `name`."""
         spec = self.specs[name]
-        buffer = source if type(source) is Buffer else dlpack.adopt(self._backend, name, source)
+        buffer = dlpack.adopt(self._backend, name, source)
         if buffer.dtype != spec.dtype:
             raise BindingError(f"{name} must be {spec.dtype}, but is {buffer.dtype}")
         self.check_shape(name, buffer.shape)

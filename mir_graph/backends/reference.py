@@ -128,7 +128,6 @@ class ReferenceBackend(Backend):
 class _Node:
     """What a node was last given."""
 
-    regime: int
     launch: Launch
     values: Values
     buffers: dict[str, Buffer]
@@ -141,6 +140,7 @@ class ReferenceRunner(Runner):
         super().__init__(backend, plan, bindings)
         self._backend = backend
         self._nodes: dict[int, _Node] = {}
+        self._regime = 0
         self._enabled = [True] * len(plan.nodes)
 
     def _snapshot(self, regime: int, node: int) -> _Node:
@@ -148,7 +148,7 @@ class ReferenceRunner(Runner):
         assert launch is not None
         names = [a.buffer for a in launch.buffers()]
         buffers = {name: bindings.buffers[name] for name in names if name in bindings.buffers}
-        return _Node(regime, launch, bindings.values, buffers, dict(bindings.messages))
+        return _Node(launch, bindings.values, buffers, dict(bindings.messages))
 
     def _run(self, node: _Node) -> None:
         launch = node.launch
@@ -176,32 +176,28 @@ class ReferenceRunner(Runner):
         if spec.role == "message":
             return np.array(node.messages[name], np.int32)
         buffer = node.buffers.get(name) or self.bindings.buffers.get(name)
-        buffer = buffer or self.internal[node.regime].get(name)
+        buffer = buffer or self.internal[self._regime].get(name)
         if buffer is None:  # fused away: the kernel has it in registers, as float32
             return np.empty(spec.shape_at(values), np.float32)
         return dlpack.host_array(buffer.view(0, spec.shape_at(values), spec.dtype))
 
     def run_node(self, regime: int, node: int) -> None:
+        self._regime = regime
         self._run(self._snapshot(regime, node))
 
     # Parameters here are the bindings themselves, so there are none to edit.
     def prepare(self) -> None:
         pass
 
-    def scalar_setter(self, regime: int, sites: Sites) -> Callable[[Any], None]:
+    def setter(self, regime: int, sites: Sites) -> Callable[[Any], None]:
         return lambda value: None
-
-    def set_buffer(self, regime: int, sites: Sites, name: str) -> None:
-        pass
-
-    def set_message(self, regime: int, sites: Sites, name: str) -> None:
-        pass
 
     def capture(self, regime: int) -> None:
         launches = self.plan.regimes[regime].launches
         self.update(regime, [node for node, launch in enumerate(launches) if launch])
 
     def update(self, regime: int, nodes: Iterable[int]) -> None:
+        self._regime = regime
         for node in nodes:
             self._nodes[node] = self._snapshot(regime, node)
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from mir_graph.backends.base import Runner, Shape, Sites, Stats
@@ -26,12 +26,12 @@ class RegimeFinder:
 
 
 class _Watch:
-    """One distinct expression of a regime, and every place where it stands."""
+    """One distinct expression, buffer or message of a regime, and every place where it stands."""
 
     __slots__ = ("evaluate", "is_grid", "nodes", "set", "value")
 
-    def __init__(self, expr: Any, sites: Sites, setter: Callable[[Any], None]) -> None:
-        self.evaluate, self.set = evaluator(expr), setter
+    def __init__(self, runner: Runner, regime: int, sites: Sites, expr: Any = None) -> None:
+        self.evaluate, self.set = evaluator(expr), runner.setter(regime, sites)
         self.nodes = frozenset(node for node, _ in sites)
         self.is_grid = sites[0][1] in AXES
         self.value: Any = None
@@ -44,12 +44,12 @@ class _Regime:
         regime = plan.regimes[index]
         places: dict[tuple[Any, str], dict[tuple[int, str], None]] = defaultdict(dict)
         keys: dict[str, set[tuple[Any, str]]] = defaultdict(set)
-        self.buffers: dict[str, Sites] = {}
-        self.messages: dict[str, Sites] = {}
+        self.buffers: dict[str, _Watch] = {}
+        self.messages: dict[str, _Watch] = {}
         for name, sites in regime.bindings.items():
             if name in bindings.specs:
                 is_message = bindings.specs[name].role == "message"
-                (self.messages if is_message else self.buffers)[name] = sites
+                (self.messages if is_message else self.buffers)[name] = _Watch(runner, index, sites)
                 continue
             for node, target in sites:
                 launch = regime.launches[node]
@@ -61,10 +61,7 @@ class _Regime:
                 )
                 places[key][node, target] = None
                 keys[name].add(key)
-        watches = {
-            key: _Watch(key[0], list(sites), runner.scalar_setter(index, list(sites)))
-            for key, sites in places.items()
-        }
+        watches = {key: _Watch(runner, index, list(sites), key[0]) for key, sites in places.items()}
         self.watches = {name: frozenset(watches[key] for key in keys[name]) for name in keys}
         self.empty_grids: set[_Watch] = set()
         self.nodes = frozenset(
@@ -73,7 +70,27 @@ class _Regime:
             if launch and all(not isinstance(size, int) or size > 0 for size in launch.grid)
         )
         self.enabled = self.nodes
+        self.forms: list[int] = []  # for each node, a number that equal launches share
         self.stale = set(self.watches)  # names that changed since this regime last ran
+
+
+def _number_forms(plan: Plan, runner: Runner, regimes: list[_Regime]) -> None:
+    numbers: dict[Any, int] = {None: -1}
+    for regime, planned, internal in zip(regimes, plan.regimes, runner.internal, strict=True):
+        for launch in planned.launches:
+            form = None
+            if launch:
+                addresses = [
+                    internal[a.buffer].address for a in launch.buffers() if a.buffer in internal
+                ]
+                form = (
+                    launch.kernel,
+                    launch.grid,
+                    launch.block,
+                    *launch.arguments.values(),
+                    *addresses,
+                )
+            regime.forms.append(numbers.setdefault(form, len(numbers)))
 
 
 class Replay:
@@ -82,9 +99,12 @@ class Replay:
         self._find_regime = RegimeFinder(plan)
         runner.prepare()
         self._regimes = [_Regime(plan, i, runner, bindings) for i in range(len(plan.regimes))]
+        _number_forms(plan, runner, self._regimes)
         # Each piece of pending work is cleared only once it is done, so an interrupt loses none.
         self._dirty: set[int] = set()
         self._current = self._find_regime(bindings.values)
+        self._forms = [-1] * len(plan.nodes)  # of the launch that each node has, or is due to get
+        self._enter(self._current)
         self._edit_parameters()
         runner.capture(self._current)
         self._enabled: frozenset[int] | None = self._regimes[self._current].enabled
@@ -92,6 +112,17 @@ class Replay:
         runner.enable(self._all - self._enabled, False)
         self._dirty -= self._enabled
         stats.captures += 1
+
+    def _enter(self, index: int) -> None:
+        """Marks the nodes that a regime runs differently, or whose inputs changed since it ran."""
+        regime, forms, dirty = self._regimes[index], self._forms, self._dirty
+        for name in regime.stale:
+            dirty.update(*(watch.nodes for watch in regime.watches.get(name, ())))
+        for node in regime.nodes:
+            if forms[node] != regime.forms[node]:
+                dirty.add(node)
+                forms[node] = regime.forms[node]
+        self._current = index
 
     def _edit_parameters(self) -> None:
         bindings, dirty = self._bindings, self._dirty
@@ -101,8 +132,7 @@ class Replay:
                 other.stale |= bindings.changed
             index = self._find_regime(values)
             if index != self._current:
-                dirty |= self._regimes[index].nodes
-                self._current = index
+                self._enter(index)
             bindings.changed.clear()
         regime = self._regimes[self._current]
         if not regime.stale:
@@ -112,8 +142,8 @@ class Replay:
             if name in regime.watches:
                 watches |= regime.watches[name]
             elif name in regime.buffers:
-                self._runner.set_buffer(self._current, regime.buffers[name], name)
-                dirty.update(node for node, _ in regime.buffers[name])
+                regime.buffers[name].set(bindings.buffers[name])
+                dirty |= regime.buffers[name].nodes
         for watch in watches:
             value = watch.evaluate(values)
             if value == watch.value:
@@ -130,9 +160,9 @@ class Replay:
     def _flush(self) -> None:
         self._edit_parameters()
         runner, regime, dirty = self._runner, self._regimes[self._current], self._dirty
-        for name, sites in regime.messages.items():
-            runner.set_message(self._current, sites, name)
-            dirty.add(sites[0][0])
+        for name, watch in regime.messages.items():
+            watch.set(self._bindings.messages[name])
+            dirty |= watch.nodes
         # A disabled node stays dirty until it is needed.
         touched = dirty & regime.enabled
         runner.update(self._current, touched)

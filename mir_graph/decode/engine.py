@@ -24,6 +24,7 @@ from mir_graph.ops.step import LAST_SAMPLED
 from mir_graph.planner.plan import Plan
 
 _FEED_BACK = [LAST_SAMPLED]
+_STAGES = {"any_penalty": PENALTY, "any_random": RANDOM, "any_top_k": TOP_K, "any_top_p": TOP_P}
 
 
 class Engine:
@@ -53,6 +54,7 @@ class Engine:
         self.free_rows = list(reversed(range(limits.state_rows)))
         self.slots = SlotPool(backend, self.vocab, config.hidden_size)
         self._settings: dict[int, bytes] = {}  # what each state row holds on the device
+        self._last_shape: tuple[Any, ...] | None = None  # what the step variables were set from
         self._table_width = pages_for(limits.max_context)
 
     def take_row(self) -> int:
@@ -165,25 +167,34 @@ class Engine:
                 longest = length
             # Should the step be cut short, the device may or may not have replaced this token.
             sequence._has_token = False
-        values = {
-            "message": records + ids + new_pages,
-            "tokens": total,
-            "longest": -(-longest // LONGEST_STEP) * LONGEST_STEP,
-            "hidden_rows": total if "hidden" in outputs else 0,
-            "any_penalty": stages & PENALTY and 1,
-            "any_random": stages & RANDOM and 1,
-            "any_top_k": stages & TOP_K and 1,
-            "any_top_p": stages & TOP_P and 1,
-            "hidden": self._no_hidden,
-            **outputs,
-        }
-        instance = self.decode
-        if total > len(feeds):
-            instance = self.chunks
-            values["sequences"], values["every_position"] = len(feeds), int(every_position)
-            values["outputs"] = total if every_position else len(feeds)
+        longest = -(-longest // LONGEST_STEP) * LONGEST_STEP
+        instance = self.chunks if total > len(feeds) else self.decode
+        values: dict[str, Any] = {"message": records + ids + new_pages, **outputs}
+        shape = instance, total, len(feeds), longest, stages, every_position, "hidden" in outputs
+        if shape != self._last_shape:  # most steps skip this
+            self._last_shape = None
+            values = self._variables(*shape) | values
         instance.bindings.update(values)
+        self._last_shape = shape
         instance.launch()
+
+    def _variables(
+        self,
+        instance: Instance,
+        tokens: int,
+        sequences: int,
+        longest: int,
+        stages: int,
+        every_position: bool,
+        hidden: bool,
+    ) -> dict[str, Any]:
+        values: dict[str, Any] = {name: int(bool(stages & bit)) for name, bit in _STAGES.items()}
+        values |= {"tokens": tokens, "longest": longest}
+        values |= {"hidden_rows": tokens * hidden, "hidden": self._no_hidden}
+        if instance is self.chunks:
+            values |= {"sequences": sequences, "every_position": int(every_position)}
+            values["outputs"] = tokens if every_position else sequences
+        return values
 
     def _send_settings(self, sequence: Sequence) -> None:
         row, sampling, allowed = sequence._row, sequence._sampling, sequence._allowed

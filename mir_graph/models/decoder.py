@@ -46,8 +46,8 @@ def step_graph(config: DecoderConfig, limits: Limits, chunks: bool) -> Graph:
     last_tokens = graph.input("last_tokens", [rows], "int32")
     # Each sequence has a record, and may start a page or copy one; each token has its id.
     words = (3 + 4) * limits.max_batch + most + 2 * pages_for(most)
-    results = "ids positions slots state_rows lengths query_starts output_rows sample_rows"
-    ids, positions, slots, state_rows, lengths, query_starts, output_rows, sample_rows = apply(
+    results = "ids positions slots state_rows lengths query_starts output_rows sample_rows count"
+    ids, positions, slots, state_rows, lengths, query_starts, output_rows, sample_rows, _ = apply(
         BeginStep,
         results.split(),
         message=graph._declare("message", [words], "int32", "message"),

@@ -32,6 +32,7 @@ class BeginStep(Op):
     query_starts: Result
     output_rows: Result  # the tokens that get logits
     sample_rows: Result  # each sequence's last row of those logits
+    count: Result  # `tokens`, for kernels that would otherwise be rebound with it
     sequences: Int
     tokens: Int
     outputs: Int
@@ -49,6 +50,7 @@ class BeginStep(Op):
             **dict.fromkeys(("state_rows", "lengths", "sample_rows"), self.sequences),
             "query_starts": self.sequences + 1,
             "output_rows": self.outputs,
+            "count": 1,
         }
         return {name: ((size,), "int32") for name, size in sizes.items()}
 
@@ -56,7 +58,7 @@ class BeginStep(Op):
         records, given, new_pages = np.split(a.message, np.cumsum([3 * a.sequences, a.tokens]))
         rows, past, starts = records.reshape(-1, 3).T
         a.page_table.reshape(-1)[new_pages[::2]] = new_pages[1::2]
-        a.query_starts[:] = [*starts, a.tokens]
+        a.query_starts[:], a.count[:] = [*starts, a.tokens], a.tokens
         counts, ends = np.diff(a.query_starts), a.query_starts[1:]
         owner = np.repeat(rows, counts)
         page_slots = a.slot_tokens.shape[1]

@@ -6,13 +6,17 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from mir_graph.graph.expr import Ranges, bounds
+from mir_graph.graph.expr import Ranges, bounds, maximum, minimum
 from mir_graph.graph.graph import Graph, dependencies
 from mir_graph.graph.op import Op, Operands, Use
+from mir_graph.ops.step import BeginStep
 from mir_graph.planner.device import Device
+from mir_graph.planner.launch import Argument, Scalar, read
 
 if TYPE_CHECKING:
     import networkx as nx
+
+_STRIDING_BLOCKS = 128
 
 OpType = TypeVar("OpType", bound=Op)
 
@@ -22,6 +26,8 @@ class Dataflow:
 
     def __init__(self, graph: Graph) -> None:
         self.ops, self.tensors = graph._ops, graph._tensors
+        self.ranges = graph._ranges
+        self.published = {op.tokens: op.count for op in self.ops[:1] if isinstance(op, BeginStep)}
         self.order: nx.DiGraph[int] = dependencies(self.ops)
         self.operands: list[Operands] = [op.operands(self.tensors) for op in self.ops]
         self.writers: dict[str, list[int]] = defaultdict(list)
@@ -53,6 +59,18 @@ class Context:
 
     def most(self, value: Any) -> int:
         return int(bounds(value, self.ranges)[1])
+
+    def count(self, rows: Any) -> dict[str, Argument]:
+        """The two arguments of `live_count`. A published count is read where the step left it."""
+        published = self.flow.published.get(rows)
+        return {"count": read(published, early=True), "tokens": Scalar(0 if published else rows)}
+
+    def blocks_for(self, rows: Any) -> Any:
+        """The grid of a kernel whose blocks stride over rows: the same for all decode batches."""
+        if rows not in self.flow.published:
+            return rows
+        most = bounds(rows, self.flow.ranges)[1]
+        return minimum(most, _STRIDING_BLOCKS * maximum(1, rows // _STRIDING_BLOCKS - 1))
 
     def members(self, group: Group, op_type: type[OpType]) -> list[OpType]:
         return [op for index in group.ops if isinstance(op := self.flow.ops[index], op_type)]

@@ -13,38 +13,54 @@ Chain = Sequence[Launch | None]
 ALIGNMENT = 256
 
 
-def place(context: Context, chain: Chain) -> dict[str, Placement]:
-    """Gives each temporary the lowest offset that is free throughout its life, largest first."""
-    sizes: dict[str, int] = {}
-    lives: dict[str, tuple[int, int]] = {}
+def _lives(context: Context, chain: Chain) -> dict[str, Placement]:
+    """The size of each temporary and scratch buffer of one regime, and the nodes that it spans."""
+    lives: dict[str, Placement] = {}
     for node, launch in enumerate(chain):
         if launch is None:
             continue
-        for name in (argument.buffer or "" for argument in launch.buffers()):
+        used = [argument.buffer for argument in launch.buffers() if argument.buffer]
+        for name in (name for name in used if name not in lives):
             spec = context.flow.tensors.get(name)
             if name in launch.scratch:
-                sizes[name] = launch.scratch[name]
-            elif spec and spec.role == "temporary" and name not in sizes:
-                sizes[name] = spec.largest_bytes(context.ranges)
+                lives[name] = Placement(0, launch.scratch[name], node, node)
+            elif spec and spec.role == "temporary":
+                lives[name] = Placement(0, spec.largest_bytes(context.ranges), node, node)
         # An op's definition may read a tensor that its kernel knows only through a schedule.
-        operands = [name for i in launch.ops for _, name, _ in context.flow.ops[i].tensors()]
-        for name in sizes.keys() & {*operands, *(a.buffer for a in launch.buffers())}:
-            lives[name] = lives.get(name, (node, node))[0], node
+        used += [name for i in launch.ops for _, name, _ in context.flow.ops[i].tensors()]
+        for name in used:
+            if (life := lives.get(name)) and life.last != node:
+                lives[name] = Placement(0, life.bytes, life.first, node)
+    return lives
 
-    placements: dict[str, Placement] = {}
-    live_at: dict[int, list[Placement]] = defaultdict(list)
+
+def place(chains: Sequence[tuple[Context, Chain]]) -> list[dict[str, Placement]]:
+    """Gives each buffer the lowest offset that is free throughout its life, largest first.
+
+    A buffer has one offset in all regimes, so that a change of regime moves no pointer.
+    """
+    regimes = [_lives(context, chain) for context, chain in chains]
+    sizes: dict[str, int] = {}
+    spans: dict[str, set[int]] = defaultdict(set)
+    for name, life in (item for lives in regimes for item in lives.items()):
+        sizes[name] = max(life.bytes, sizes.get(name, 0))
+        spans[name].update(range(life.first, life.last + 1))
+
+    offsets: dict[str, int] = {}
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for name in sorted(sizes, key=lambda name: -sizes[name]):
-        first, last = lives[name]
-        nodes = range(first, last + 1)
         offset = 0
-        for start, size in sorted({(p.offset, p.bytes) for node in nodes for p in live_at[node]}):
+        for start, size in sorted({extent for node in spans[name] for extent in taken[node]}):
             if offset + sizes[name] <= start:
                 break
             offset = max(offset, -(-(start + size) // ALIGNMENT) * ALIGNMENT)
-        placements[name] = Placement(offset, sizes[name], first, last)
-        for node in nodes:
-            live_at[node].append(placements[name])
-    return placements
+        offsets[name] = offset
+        for node in spans[name]:
+            taken[node].append((offset, sizes[name]))
+    return [
+        {name: Placement(offsets[name], at.bytes, at.first, at.last) for name, at in lives.items()}
+        for lives in regimes
+    ]
 
 
 def plain_edges(chains: Sequence[tuple[Context, Chain]]) -> set[int]:
@@ -60,6 +76,7 @@ def plain_edges(chains: Sequence[tuple[Context, Chain]]) -> set[int]:
             for launch in chain
         ]
         writers: dict[str | None, int] = {}
+        hazards: list[tuple[int, int]] = []
         for node, launch in enumerate(chain):
             if launch is None:
                 continue
@@ -67,10 +84,14 @@ def plain_edges(chains: Sequence[tuple[Context, Chain]]) -> set[int]:
                 before = max((i for i in range(node) if certain[i]), default=0)
                 plain.update(range(before + 1, node + 1))
             early = [writers[a.buffer] for a in launch.buffers() if a.early and a.buffer in writers]
-            if early:
-                after = next((i for i in range(max(early) + 1, node) if certain[i]), node)
-                plain.update(range(max(early) + 1, after + 1))
+            hazards += [(max(early), node)] if early else []
             writers |= {a.buffer: node for a in launch.buffers() if a.access != "read"}
+        settled = len(chain)  # the first node from which the latest writers so far have all ended
+        for writer, reader in sorted(hazards, key=lambda hazard: (-hazard[0], hazard[1])):
+            if settled > reader:
+                after = next((i for i in range(writer + 1, reader) if certain[i]), reader)
+                plain.update(range(writer + 1, after + 1))
+                settled = after if certain[writer] else settled
     return plain
 
 

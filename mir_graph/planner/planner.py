@@ -108,7 +108,8 @@ def make_plan(graph: Graph, device: Device) -> Plan:
     examples = {key: launch for launches in chosen for key, launch in launches.items()}
     keys = sorted(examples)
     chains = [tuple(launches.get(key) for key in keys) for launches in chosen]
-    plain = layout.plain_edges(list(zip(contexts, chains, strict=True)))
+    paired = list(zip(contexts, chains, strict=True))
+    plain = layout.plain_edges(paired)
     nodes = tuple(
         Node(
             _node_name(flow, key, examples[key]),
@@ -117,8 +118,8 @@ def make_plan(graph: Graph, device: Device) -> Plan:
         for index, key in enumerate(keys)
     )
     regimes = tuple(
-        Regime(*span, chain, layout.place(context, chain), layout.bindings(flow.tensors, chain))
-        for span, context, chain in zip(spans, contexts, chains, strict=True)
+        Regime(*span, chain, placements, layout.bindings(flow.tensors, chain))
+        for span, chain, placements in zip(spans, chains, layout.place(paired), strict=True)
     )
     counters: dict[str, int] = {}
     for launches in chosen:

@@ -7,7 +7,7 @@ import pytest
 import mir_graph as mg
 from tests.harness import assert_close, assert_same_bits, stalled
 from tests.oracle import relative_errors
-from tests.tiny import oracle, tiny_weights
+from tests.tiny import oracle, tiny_weights, write_tiny
 
 TRUTH = oracle("llama")
 TOKENS = TRUTH.tokens
@@ -67,6 +67,20 @@ def test_a_steady_step_rebinds_at_most_three_nodes(load):
     assert 40 <= model.stats.rebinds - before <= 3 * 40
     assert memory.allocated_bytes == allocated
     assert out.tokens.shape == (1,)
+
+
+def test_a_change_of_batch_size_rebinds_one_node_a_layer(tmp_path, backend):
+    def rebinds(layers, before, after):
+        folder = write_tiny("llama", tmp_path / str(layers), num_hidden_layers=layers)
+        with mg.load(folder, backend=backend, max_batch=40, max_context=16) as model:
+            sequences = [model.sequence() for _ in range(40)]
+            for size in (after, before, after):
+                start = model.stats.rebinds
+                model.step({sequence: [1] for sequence in sequences[:size]})
+            return model.stats.rebinds - start
+
+    assert rebinds(2, 8, 9) - rebinds(1, 8, 9) == 1  # attention's grid
+    assert rebinds(2, 32, 33) - rebinds(1, 32, 33) == 5  # and the kernels of the projections
 
 
 def test_none_feeds_the_sampled_token_to_forks_too(load):

@@ -86,7 +86,8 @@ class Context:
         self.handle = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index))))
 
     def __enter__(self) -> None:
-        check(cu.cuCtxPushCurrent(self.handle))
+        if status := cu.cuCtxPushCurrent(self.handle)[0]:
+            raise fail(status)
 
     def __exit__(self, *_: object) -> None:
         cu.cuCtxPopCurrent()

@@ -4,13 +4,13 @@ import ctypes
 import struct
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from mir_graph.backends.base import Buffer, Sites
+from mir_graph.backends.base import Sites
 from mir_graph.backends.cuda.driver import check
 from mir_graph.backends.cuda.staging import Staging
 from mir_graph.graph.expr import Values, evaluate
@@ -18,7 +18,7 @@ from mir_graph.planner.launch import AXES, Argument, Launch, Message, Pointer, S
 
 # CUDA_KERNEL_NODE_PARAMS: function, grid, block, shared bytes, argument list, and three unused.
 _HEADER = struct.Struct("<Q3I3II4xQ24x")
-_GRID_OFFSET = 8
+_GRID_OFFSET, _GRID_SIZE = 8, Scalar(1)
 _MESSAGE_HEADER = struct.Struct("<Qi")
 
 
@@ -57,9 +57,10 @@ class Parameters:
         launches: Sequence[Launch | None],
         functions: Mapping[Any, Any],
         values: Values,
-        buffers: Mapping[str, Buffer],
+        named: Mapping[str, Any],  # buffers and messages
+        staging: Staging,
     ) -> None:
-        self._launches = launches
+        self._launches, self._staging = launches, staging
         self._offsets: list[dict[str, int]] = []
         starts, end = [], 0
         for launch in launches:
@@ -86,47 +87,50 @@ class Parameters:
             struct.pack_into(f"<{len(launch.arguments)}Q", self._bytes, listed, *addresses)
             for name, argument in launch.arguments.items():
                 if isinstance(argument, Scalar):
-                    self.set_scalar(node, name, evaluate(argument.value, values))
-                elif not isinstance(argument, Message) and argument.buffer is not None:
-                    self.set_buffer(node, name, buffers[argument.buffer])
+                    self.set(node, name, evaluate(argument.value, values))
+                elif source := argument.name if isinstance(argument, Message) else argument.buffer:
+                    self.set(node, name, named[source])
             self.nodes[node] = cu.CUDA_KERNEL_NODE_PARAMS(_ptr=base + start)
 
-    def _argument(self, node: int, target: str) -> Any:
+    def _argument(self, node: int, target: str) -> Argument:
         launch = self._launches[node]
         assert launch is not None
-        return launch.arguments.get(target)
+        return launch.arguments.get(target, _GRID_SIZE)
 
-    def _is_real(self, node: int, target: str) -> bool:
-        return target not in AXES and self._argument(node, target).type == "float32"
-
-    def set_scalar(self, node: int, target: str, value: Any) -> None:
-        code = "<f" if self._is_real(node, target) else "<i"
-        struct.pack_into(code, self._bytes, self._offsets[node][target], value)
-
-    def scalar_setter(self, sites: Sites) -> Callable[[Any], None]:
-        """A function that writes one value to all `sites`, which are of one type."""
-        words = self._memory.view(np.float32 if self._is_real(*sites[0]) else np.int32)
-        indices = np.array([self._offsets[node][target] // 4 for node, target in sites])
-        return lambda value: words.put(indices, value)
-
-    def set_buffer(self, node: int, target: str, buffer: Buffer) -> None:
+    def set(self, node: int, target: str, value: Any) -> None:
         argument, offset = self._argument(node, target), self._offsets[node][target]
-        if isinstance(argument, TensorMap):
-            rows = buffer.nbytes // (2 * argument.columns)
-            if rows:  # without rows the node is disabled
-                encoded = _tensor_map(buffer.address, rows, argument.columns, argument.box_rows)
+        if isinstance(argument, Scalar):
+            struct.pack_into(
+                "<f" if argument.type == "float32" else "<i", self._bytes, offset, value
+            )
+        elif isinstance(argument, Pointer):
+            struct.pack_into("<Q", self._bytes, offset, value.address)
+        elif isinstance(argument, TensorMap):
+            if rows := value.nbytes // (2 * argument.columns):  # without rows the node is disabled
+                encoded = _tensor_map(value.address, rows, argument.columns, argument.box_rows)
                 self._bytes[offset : offset + 128] = encoded
+        elif (count := len(value)) <= argument.words:
+            struct.pack_into(f"<Qi{count}i", self._bytes, offset, 0, count, *value)
         else:
-            struct.pack_into("<Q", self._bytes, offset, buffer.address)
-
-    def set_message(self, node: int, target: str, words: Sequence[int], staging: Staging) -> None:
-        offset, count = self._offsets[node][target], len(words)
-        if count <= self._argument(node, target).words:
-            struct.pack_into(f"<Qi{count}i", self._bytes, offset, 0, count, *words)
-        else:
-            packed = array("i", words)
-            pinned = staging.put(packed.buffer_info()[0], 4 * count)
+            packed = array("i", value)
+            pinned = self._staging.put(packed.buffer_info()[0], 4 * count)
             _MESSAGE_HEADER.pack_into(self._bytes, offset, pinned, count)
+
+    def setter(self, sites: Sites) -> Callable[[Any], None]:
+        """As `set` for each of `sites`, but with one scatter where they hold plain words."""
+        arguments = [self._argument(*site) for site in sites]
+        offsets = np.array([self._offsets[node][target] for node, target in sites])
+        if isinstance(arguments[0], Scalar):
+            return partial(self._memory.view(arguments[0].type).put, offsets // 4)
+        if all(isinstance(argument, Pointer) for argument in arguments):
+            put = partial(self._memory.view(np.int64).put, offsets // 8)
+            return lambda buffer: put(buffer.address)
+
+        def set_each(value: Any) -> None:
+            for node, target in sites:
+                self.set(node, target, value)
+
+        return set_each
 
     def launch(self, node: int, stream: Any) -> None:
         """Launches one node's kernel on its own."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from mir_graph.backends.bindings import Bindings
 from mir_graph.backends.cuda.driver import check, fail
 from mir_graph.backends.cuda.parameters import Parameters, size_of
 from mir_graph.errors import GraphError
-from mir_graph.planner.launch import AXES, Launch, Message
+from mir_graph.planner.launch import AXES, Launch
 from mir_graph.planner.plan import Plan
 
 if TYPE_CHECKING:
@@ -54,19 +54,13 @@ class CudaRunner(Runner):
         self._stand_ins: dict[int, list[Buffer]] = {}  # arrays that were set on single nodes
         backend.context.release_with(self, _wait_and_release, bindings.buffers, self._stand_ins)
 
-    def _pack(self, regime: int, launches: Iterable[Launch | None]) -> Parameters:
-        buffers = ChainMap(self.bindings.buffers, self.internal[regime])
-        return Parameters(list(launches), self._functions, self.bindings.values, buffers)
+    def _pack(self, regime: int, launches: Sequence[Launch | None]) -> Parameters:
+        bindings = self.bindings
+        named = ChainMap[str, Any](bindings.buffers, self.internal[regime], bindings.messages)
+        return Parameters(launches, self._functions, bindings.values, named, self._backend.staging)
 
     def _pack_one(self, regime: int, node: int) -> Parameters:
-        launch = self.plan.regimes[regime].launches[node]
-        assert launch is not None
-        parameters = self._pack(regime, [launch])
-        for target, argument in launch.arguments.items():
-            if isinstance(argument, Message):
-                words = self.bindings.messages[argument.name]
-                parameters.set_message(0, target, words, self._backend.staging)
-        return parameters
+        return self._pack(regime, [self.plan.regimes[regime].launches[node]])
 
     def run_node(self, regime: int, node: int) -> None:
         self._pack_one(regime, node).launch(0, self._backend.stream)
@@ -74,17 +68,8 @@ class CudaRunner(Runner):
     def prepare(self) -> None:
         self._parameters = [self._pack(i, r.launches) for i, r in enumerate(self.plan.regimes)]
 
-    def scalar_setter(self, regime: int, sites: Sites) -> Callable[[Any], None]:
-        return self._parameters[regime].scalar_setter(sites)
-
-    def set_buffer(self, regime: int, sites: Sites, name: str) -> None:
-        for node, target in sites:
-            self._parameters[regime].set_buffer(node, target, self.bindings.buffers[name])
-
-    def set_message(self, regime: int, sites: Sites, name: str) -> None:
-        words = self.bindings.messages[name]
-        for node, target in sites:
-            self._parameters[regime].set_message(node, target, words, self._backend.staging)
+    def setter(self, regime: int, sites: Sites) -> Callable[[Any], None]:
+        return self._parameters[regime].setter(sites)
 
     def capture(self, regime: int) -> None:
         context = self._backend.context
@@ -129,10 +114,7 @@ class CudaRunner(Runner):
     def override(self, regime: int, node: int, grid: Shape, arguments: Mapping[str, Any]) -> None:
         parameters = self._pack_one(regime, node)
         for target, value in (*zip(AXES, grid, strict=True), *arguments.items()):
-            if isinstance(value, Buffer):
-                parameters.set_buffer(0, target, value)
-            else:
-                parameters.set_scalar(0, target, value)
+            parameters.set(0, target, value)
         handle = self._handles[node]
         check(cu.cuGraphExecKernelNodeSetParams(self._executable, handle, parameters.nodes[0]))
         for buffer in self._stand_ins.get(node, ()):

@@ -151,6 +151,8 @@ def _gemm(context: Context, group: Group) -> Launch:
         threads, shared = 2 * rows + 32, stages * stage_bytes + 1024
         variant = kernel(
             "gemm_hopper",
+            LAG=tokens >= tuning.GEMM_LAG_FROM,
+            PREFETCH_STEPS=tuning.GEMM_PREFETCH_BYTES // (rows * _DEPTH * 2) if tokens < 256 else 0,
             EVICT_FIRST=tuning.EVICT_FIRST,
             shared_bytes=shared,
             carveout=100,
@@ -188,7 +190,7 @@ def _gemm(context: Context, group: Group) -> Launch:
         **p.ending_arguments(early=False),
         "partials": write(partials if split else None),
         "counters": update("@arrivals" if split else None),
-        "tokens": Scalar(t.x.rows),
+        **context.count(t.x.rows),
         "k": Scalar(k),
         **{f"n{i}": Scalar(size) for i, size in enumerate(p.sizes)},
         "wide_output": Scalar(int(op.dtype == "float32")),

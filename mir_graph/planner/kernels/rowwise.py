@@ -39,9 +39,13 @@ def rms_norm(context: Context, group: Group) -> list[Launch]:
         "weight": read(op.weight, early=True),
         "out": write(op.out),
         "epsilon": real(op.epsilon),
+        **context.count(t.out.rows),
     }
-    variant = kernel("rms_norm", WIDTH=width, VECTOR=vector, THREADS=threads)
-    grid = (t.out.rows * (t.x.width // width), 1, 1)
+    per_token = t.x.width // width
+    variant = kernel(
+        "rms_norm", WIDTH=width, VECTOR=vector, THREADS=threads, ROWS_PER_TOKEN=per_token
+    )
+    grid = (context.blocks_for(t.out.rows) * per_token, 1, 1)
     return [Launch(variant, grid, (threads, 1, 1), arguments, "a block normalizes each row once")]
 
 
@@ -103,7 +107,7 @@ def rope(context: Context, group: Group) -> list[Launch]:
     x = context.flow.tensors[query.x]
     pool = context.flow.tensors[store.key_pages] if store else None
     kv_heads = pool.dim(2) if pool else 0
-    per_warp = 4 if context.most(x.rows) > 128 else 1
+    per_warp = 4
     arguments: dict[str, Argument] = {
         "query": read(query_norm.x if query_norm else query.x),
         "out": write(query.out),
@@ -118,6 +122,7 @@ def rope(context: Context, group: Group) -> list[Launch]:
         "key_pages": update(store.key_pages if store else None),
         "value_pages": update(store.value_pages if store else None),
         **store_arguments(context, store),
+        **context.count(x.rows),
     }
     variant = kernel(
         "rope",
@@ -129,8 +134,8 @@ def rope(context: Context, group: Group) -> list[Launch]:
         NORM=bool(norms),
         FP8=pool is not None and pool.dtype == "fp8",
     )
-    grid = (x.rows, -(-(x.dim(1) + 2 * kv_heads) // (4 * per_warp)), 1)
-    return [Launch(variant, grid, (128, 1, 1), arguments, f"a warp rotates {per_warp} head(s)")]
+    grid = (context.blocks_for(x.rows), -(-(x.dim(1) + 2 * kv_heads) // (4 * per_warp)), 1)
+    return [Launch(variant, grid, (128, 1, 1), arguments, f"a warp rotates {per_warp} heads")]
 
 
 def kv_store(context: Context, group: Group) -> list[Launch]:

@@ -17,7 +17,7 @@ def begin_step(context: Context, group: Group) -> list[Launch]:
     # Room for a usual step. A rebind costs more with every byte that goes by value.
     words = min(_MAX_MESSAGE_WORDS, 6 * tokens + 6)
     threads = min(1024, -(-tokens // 32) * 32)
-    results = "ids positions slots state_rows lengths query_starts output_rows sample_rows"
+    results = "ids positions slots state_rows lengths query_starts output_rows sample_rows count"
     arguments: dict[str, Argument] = {
         "message": Message(op.message, words),
         "staged": write("@message"),

@@ -12,9 +12,12 @@ GEMV_SPARE_REGISTERS = 24  # beyond those that hold weights and inputs
 
 GEMM_RING_BYTES = 100 * 1024  # of a memory-bound tile; two blocks fit an SM
 GEMM_BLOCKS_PER_SM = 1.0  # splits of K fill the GPU to this
+GEMM_LAG_FROM = 128
+GEMM_PREFETCH_BYTES = 0
 GEMM_WIDE_FROM = 64  # tokens from which a tile has 128 weight rows
 
 ATTENTION_RING_BYTES = 108 * 1024
+ATTENTION_SMALL_WARPS = 8
 ATTENTION_PARTITION_TILES = 2  # the smallest partition
 ATTENTION_THRESHOLD_TOKENS = 512
 ATTENTION_BLOCKS_PER_SM = 2.0
