@@ -2,7 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +15,9 @@ from mir_graph.backends.base import Backend, Buffer, Event, Runner, Shape, Sites
 from mir_graph.backends.bindings import Bindings
 from mir_graph.errors import OutOfMemoryError
 from mir_graph.graph.expr import Expr, Values, evaluate
-from mir_graph.graph.tensor import NUMPY_TYPES, DType, HostArray, narrow, widen
-from mir_graph.ops.projection import Linear
+from mir_graph.graph.op import Operands
+from mir_graph.graph.tensor import NUMPY_TYPES, DType, HostArray, narrow
+from mir_graph.ops.projection import Linear, Projection
 from mir_graph.ops.sample import random_bits
 from mir_graph.planner.device import CARDS
 from mir_graph.planner.launch import Launch, Message, Scalar
@@ -43,7 +45,9 @@ class ReferenceBackend(Backend):
     def __init__(self) -> None:
         super().__init__()
         self.device, self.active = CARDS["h100"], nullcontext()
-        self._widened: weakref.WeakKeyDictionary[Buffer, HostArray] = weakref.WeakKeyDictionary()
+        # For each weight: the scales and biases that it was widened with, and the result.
+        self._widened: MutableMapping[Buffer, tuple[list[Buffer], HostArray]]
+        self._widened = weakref.WeakKeyDictionary()
 
     def _allocate(self, size: int, zeroed: bool) -> tuple[int, object]:
         try:
@@ -65,8 +69,9 @@ class ReferenceBackend(Backend):
 
     def write(self, buffer: Buffer, array: HostArray) -> None:
         dlpack.host_array(buffer).reshape(-1).view(np.uint8)[:] = array.reshape(-1).view(np.uint8)
-        for weight in [weight for weight in self._widened if weight.address == buffer.address]:
-            del self._widened[weight]
+        for weight, (parts, _) in list(self._widened.items()):
+            if buffer.address in (weight.address, *(part.address for part in parts)):
+                del self._widened[weight]
 
     def read(self, buffer: Buffer, ready: Event | None = None) -> HostArray:
         return dlpack.host_array(buffer).copy()
@@ -91,10 +96,14 @@ class ReferenceBackend(Backend):
 
     def fill_random(self, buffer: Buffer, seed: int, center: float, spread: float) -> None:
         flat = dlpack.host_array(buffer).reshape(-1)
+        if buffer.dtype == "uint32":
+            flat = flat.view(np.uint16)
         for start in range(0, len(flat), _PIECE):
             bits = random_bits(seed, np.arange(start, min(start + _PIECE, len(flat))))
-            uniform = (bits >> 48).astype(np.float32) * 2**-15 - 1
-            flat[start : start + _PIECE] = center + spread * uniform
+            values: HostArray = bits >> 48
+            if buffer.dtype != "uint32":
+                values = center + spread * (values.astype(np.float32) * 2**-15 - 1)
+            flat[start : start + _PIECE] = values
 
     def row_copier(self, buffers: Sequence[Buffer]) -> Callable[[int, int], None]:
         arrays = [dlpack.host_array(buffer) for buffer in buffers]
@@ -111,17 +120,16 @@ class ReferenceBackend(Backend):
     def runner(self, plan: Plan, bindings: Bindings) -> Runner:
         return ReferenceRunner(self, plan, bindings)
 
-    def widened(self, weight: Buffer) -> HostArray:
+    def widened(self, op: Projection, a: Operands, buffers: Mapping[str, Buffer]) -> HostArray:
         """A weight as float32 while there is room, else as stored. Nothing is evicted: a step
         goes through the weights in a cycle, where any eviction would only add misses."""
-        if weight not in self._widened:
-            if (
-                sum(kept.nbytes for kept in self._widened.values()) + 2 * weight.nbytes
-                > WIDENED_BYTES
-            ):
+        weight, parts = buffers[op.weight], [buffers[n] for n in (op.scales, op.biases) if n]
+        if weight not in self._widened or self._widened[weight][0] != parts:
+            held = sum(kept.nbytes for _, kept in self._widened.values())
+            if held + weight.nbytes * 32 // (op.bits or 16) > WIDENED_BYTES:
                 return dlpack.host_array(weight)
-            self._widened[weight] = widen(dlpack.host_array(weight))
-        return self._widened[weight]
+            self._widened[weight] = parts, op.values(a, a.weight, ...)
+        return self._widened[weight][1]
 
 
 @dataclass
@@ -166,8 +174,14 @@ class ReferenceRunner(Runner):
             operands = op.operands(arrays)
             for name, value in op.scalars().items():
                 setattr(operands, name, node.scalars.get(name, evaluate(value, values)))
-            if isinstance(op, Linear) and self.plan.tensors[op.weight].role == "weight":
-                operands.weight = self._backend.widened(node.buffers[op.weight])
+            # bf16 experts are quick to widen, and a step uses few of them.
+            if (
+                isinstance(op, Projection)
+                and (isinstance(op, Linear) or op.bits)
+                and self.plan.tensors[op.weight].role == "weight"
+            ):
+                buffers = ChainMap(node.buffers, self.bindings.buffers)
+                operands.weight = self._backend.widened(op, operands, buffers)
             with np.errstate(all="ignore"):  # a GPU passes infinities and NaN on in silence
                 op.run(operands)
 

@@ -213,6 +213,18 @@ def apply(op_type: type[Op], results: Sequence[str] = ("out",), /, **fields: Any
     return first._graph._build(op_type, results, **fields)
 
 
+@contextmanager
+def atomically(operand: Tensor) -> Iterator[None]:
+    """Several ops as one: if any is refused, the graph of `operand` is left as it was."""
+    graph = operand._graph if isinstance(operand, Tensor) else Graph()
+    before = list(graph._ops), dict(graph._tensors), list(graph._constraints)
+    try:
+        yield
+    except GraphError:
+        graph._ops, graph._tensors, graph._constraints = before
+        raise
+
+
 def describe(error: ValidationError) -> str:
     """The first of pydantic's complaints, on one line."""
     first = error.errors()[0]

@@ -60,7 +60,9 @@ class TensorSpec:
 
     @property
     def alignment(self) -> int:
-        """Kernels read 32-bit types singly, and the others in pieces of up to 16 bytes."""
+        """Kernels read 32-bit types singly, and matrices and the others in up to 16 bytes."""
+        if self.role == "weight" and len(self.shape) > 1:
+            return 16
         if NUMPY_TYPES[self.dtype].itemsize == 4:
             return 4
         return 16 if len(self.shape) == 1 else math.gcd(16, self.row_bytes)

@@ -4,25 +4,36 @@ from mir_graph.ops import step as _step  # noqa: F401  (registers ops that only 
 from mir_graph.ops.attention import SplitKV, batched_attention, paged_attention
 from mir_graph.ops.custom import CustomOp
 from mir_graph.ops.elementwise import add, gated_activation
+from mir_graph.ops.experts import expert_gated, expert_pair, expert_reduce
+from mir_graph.ops.grouped import grouped_gemm
 from mir_graph.ops.kv import kv_scatter, kv_store
 from mir_graph.ops.lookup import embedding
 from mir_graph.ops.norm import rms_norm
+from mir_graph.ops.packed import MXFP4, Affine
 from mir_graph.ops.projection import linear
 from mir_graph.ops.rotary import rope
+from mir_graph.ops.router import route
 from mir_graph.ops.sample import argmax
 
 __all__ = [
+    "MXFP4",
+    "Affine",
     "CustomOp",
     "SplitKV",
     "add",
     "argmax",
     "batched_attention",
     "embedding",
+    "expert_gated",
+    "expert_pair",
+    "expert_reduce",
     "gated_activation",
+    "grouped_gemm",
     "kv_scatter",
     "kv_store",
     "linear",
     "paged_attention",
     "rms_norm",
     "rope",
+    "route",
 ]

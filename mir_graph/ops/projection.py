@@ -2,28 +2,35 @@
 
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import FiniteFloat, PositiveInt
 
 from mir_graph.graph.expr import Values, evaluate
 from mir_graph.graph.graph import Tensor, apply
-from mir_graph.graph.op import Cost, Input, Op, Operands, OptionalInput, Result, Shapes
+from mir_graph.graph.op import Cost, Input, Operands, OptionalInput, Result, Shapes
 from mir_graph.graph.tensor import widen
+from mir_graph.ops.packed import Matrix, ReadsMatrix, matrix_fields
 
 _WIDENED_AT_ONCE = 1 << 22  # elements, which bounds the memory that a large weight needs
 
 
-class Linear(Op):
-    kind: Literal["linear"] = "linear"
+class Projection(ReadsMatrix):
+    """What dense and expert projections share, and so what their fusions go by."""
+
     x: Input
     weight: Input
     bias: OptionalInput = None
     out: Result
+
+
+class Linear(Projection):
+    kind: Literal["linear"] = "linear"
     heads: PositiveInt | None = None
     dtype: Literal["bf16", "float32"] = "bf16"
+    scale: FiniteFloat = 1.0
 
     def shapes(self, t: Operands) -> Shapes:
         self.expect(t, "x", "bf16")
-        self.expect(t, "weight", "bf16", (None, t.x.width))
+        self.expect_matrix(t, "weight", 2, t.x.width)
         self.expect_fixed(t, "weight")
         outputs = t.weight.rows
         self.expect(t, "bias", "bf16", (outputs,))
@@ -34,13 +41,14 @@ class Linear(Op):
         return {"out": ((t.x.rows, self.heads, outputs // self.heads), self.dtype)}
 
     def run(self, a: Operands) -> None:
-        outputs, inputs = a.weight.shape
-        x, out = widen(a.x).reshape(-1, inputs), a.out.reshape(-1, outputs)
-        step = max(1, _WIDENED_AT_ONCE // inputs)
-        for first in range(0, outputs, step):
+        if not len(a.x):
+            return
+        x, out = widen(a.x).reshape(len(a.x), -1), a.out.reshape(len(a.x), -1)
+        step = max(1, _WIDENED_AT_ONCE // x.shape[1])
+        for first in range(0, len(a.weight), step):
             rows = slice(first, first + step)
-            product = x @ widen(a.weight[rows]).T
-            out[:, rows] = product if a.bias is None else product + widen(a.bias[rows])
+            product = x @ self.values(a, a.weight, rows).T
+            out[:, rows] = (product if a.bias is None else product + widen(a.bias[rows])) * a.scale
 
     def cost(self, t: Operands, values: Values) -> Cost:
         flops = 2 * evaluate(t.x.rows, values) * t.x.width * t.out.width
@@ -49,14 +57,17 @@ class Linear(Op):
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None = None,
     *,
     heads: int | None = None,
     dtype: Literal["bf16", "float32"] = "bf16",
+    scale: float = 1.0,
 ) -> Tensor:
-    """`x @ weight.T + bias`, for bf16 `x[tokens, ...]` of K values a token and `weight[N, K]`.
+    """`(x @ weight.T + bias) * scale`, for bf16 `x[tokens, ...]` of K values a token.
 
-    The result is `[tokens, N]`, or `[tokens, heads, N / heads]`.
+    `weight` is `[N, K]`: bf16, `Affine` or `MXFP4`. The result is `[tokens, N]`, or
+    `[tokens, heads, N / heads]`.
     """
-    return apply(Linear, x=x, weight=weight, bias=bias, heads=heads, dtype=dtype)[0]
+    fields = matrix_fields(weight)
+    return apply(Linear, x=x, **fields, bias=bias, heads=heads, dtype=dtype, scale=scale)[0]

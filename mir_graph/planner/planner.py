@@ -69,7 +69,13 @@ def choose_kernels(context: Context) -> dict[Key, Launch]:
 
     for group in groups:
         op = flow.ops[group.anchor]
-        launches = CHOOSERS[op.kind](context, group)
+        plain_only = any(
+            getattr(member, "bits", None)
+            or (member.kind in ("linear", "embedding") and getattr(member, "scale", 1) != 1)
+            or getattr(member, "activation", None) == "clamped_swiglu"
+            for member in (flow.ops[index] for index in group.ops)
+        )
+        launches = CHOOSERS["experts" if plain_only else op.kind](context, group)
         for launch in launches:
             if launch.shared and shared.isdisjoint(launch.scratch):
                 # As early as its inputs allow, where it holds up the least.

@@ -1,0 +1,139 @@
+"""Weights that stay packed in memory, in the layout that MLX writes."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from mir_graph.graph.graph import Tensor
+from mir_graph.graph.op import Op, Operands, OptionalInput
+from mir_graph.graph.tensor import HostArray, TensorSpec, widen
+
+Bits = Literal[2, 3, 4, 5, 6, 8]
+GROUP_SIZES = (32, 64, 128)
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+
+
+@dataclass(frozen=True)
+class Affine:
+    """A matrix `[..., out, in]` whose values are `scale * q + bias`, with `q` unsigned.
+
+    `weight` is uint32 `[..., out, in * bits / 32]`: each row is one stream of `bits`-bit values,
+    least significant bit first. `scales` and `biases` are `[..., out, in / group]`, both bf16,
+    float16 or float32, for a group of 32, 64 or 128.
+    """
+
+    weight: Tensor
+    scales: Tensor
+    biases: Tensor
+    bits: int
+
+
+@dataclass(frozen=True)
+class MXFP4:
+    """A matrix `[..., out, in]` of FP4 E2M1 values, each times `2 ** (scale - 127)`.
+
+    `weight` is uint32 `[..., out, in / 8]`, lowest nibble first, and `scales` is uint8
+    `[..., out, in / 32]`.
+    """
+
+    weight: Tensor
+    scales: Tensor
+
+
+Matrix = Tensor | Affine | MXFP4
+
+
+class Format(NamedTuple):
+    """How a matrix is stored. Matrices of one format can share a kernel."""
+
+    bits: int = 16
+    group: int = 32
+    scale_type: str | None = None  # uint8 for MXFP4
+
+    @property
+    def packed(self) -> bool:
+        return self.bits < 16
+
+
+def matrix_fields(matrix: Matrix, field: str = "weight") -> dict[str, Any]:
+    """A matrix as the fields of a `ReadsMatrix` op."""
+    if not isinstance(matrix, Affine | MXFP4):
+        return {field: matrix}
+    fields = {"bits": 4, **vars(matrix)}
+    return {field: fields.pop("weight"), **fields}
+
+
+class ReadsMatrix(Op):
+    """An op with one matrix, which is packed if `bits` is set."""
+
+    scales: OptionalInput = None
+    biases: OptionalInput = None
+    bits: Bits | None = None
+
+    def columns(self, matrix: TensorSpec) -> int:
+        return matrix.dim(-1) * 32 // self.bits if self.bits else matrix.dim(-1)
+
+    def format(self, t: Operands, matrix: TensorSpec) -> Format:
+        if self.bits is None:
+            return Format()
+        return Format(self.bits, self.columns(matrix) // t.scales.dim(-1), t.scales.dtype)
+
+    def expect_matrix(self, t: Operands, field: str, rank: int, columns: int | None = None) -> None:
+        leading = (None,) * (rank - 1)
+        if self.bits is None and t.scales is None and t.biases is None:
+            self.expect(t, field, "bf16", (*leading, columns))
+            return
+        if self.bits is None or t.scales is None or (t.biases is None and self.bits != 4):
+            self.refuse(f"a packed {field} needs bits, scales and, unless it is MXFP4, biases")
+        self.expect(t, field, "uint32", (*leading, None))
+        matrix = getattr(t, field)
+        for spec in (matrix, t.scales, t.biases):
+            if spec is not None and spec.role != "weight":
+                self.refuse(f"{spec.name} is part of a packed matrix, so it must be a weight")
+        if matrix.dim(-1) % self.bits or columns not in (None, self.columns(matrix)):
+            self.refuse(
+                f"{field} ({matrix.name}) has rows of {matrix.dim(-1)} words, which are not "
+                f"{columns or 'a multiple of 32'} values of {self.bits} bits"
+            )
+        types, groups = ("bf16|float16|float32", GROUP_SIZES) if t.biases else ("uint8", (32,))
+        self.expect(t, "scales", types, (*matrix.shape[:-1], None))
+        self.expect(t, "biases", t.scales.dtype, t.scales.shape)
+        if self.columns(matrix) / t.scales.dim(-1) not in groups:
+            self.refuse(
+                f"scales ({t.scales.name}) has {t.scales.dim(-1)} groups for "
+                f"{self.columns(matrix)} values; a group holds {' or '.join(map(str, groups))}"
+            )
+
+    def stored_bytes(self, t: Operands, matrix: TensorSpec) -> int:
+        """The bytes behind one index of the matrix's first axis."""
+        return sum(spec.row_bytes for spec in (matrix, t.scales, t.biases) if spec is not None)
+
+    def values(self, a: Operands, matrix: HostArray, index: Any) -> HostArray:
+        """`matrix[index]` as float32. A backend may have widened the matrix already."""
+        if matrix.dtype != np.uint32:
+            return widen(matrix[index])
+        biases = None if a.biases is None else a.biases[index]
+        return dequantize(matrix[index], a.scales[index], biases, a.bits)
+
+
+def dequantize(
+    weight: HostArray, scales: HostArray, biases: HostArray | None, bits: int
+) -> HostArray:
+    """The float32 values of an affine matrix or, without `biases`, of an MXFP4 one."""
+    octets = np.ascontiguousarray(weight).view(np.uint8).reshape(-1, bits)  # 8 values each
+    codes = np.empty((len(octets), 8), np.uint8)
+    for i in range(8):
+        byte, shift = divmod(i * bits, 8)
+        codes[:, i] = octets[:, byte] >> shift
+        if shift + bits > 8:
+            codes[:, i] |= octets[:, byte + 1] << 8 - shift
+    codes &= (1 << bits) - 1
+    columns = weight.shape[-1] * 32 // bits
+    groups = codes.reshape(*scales.shape, columns // scales.shape[-1])
+    if biases is None:
+        values: HostArray = np.ldexp(_E2M1[groups], scales[..., None].astype(np.int32) - 127)
+    else:
+        values = groups * widen(scales)[..., None]
+        values += widen(biases)[..., None]
+    return values.reshape(*weight.shape[:-1], columns)
