@@ -2,7 +2,7 @@ import pytest
 
 import mir_graph as mg
 from mir_graph.backends import missing_gpu
-from tests.tiny import write_tiny
+from tests.tiny import FIXTURES, MLX, write_tiny
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "portable")]
 
@@ -36,9 +36,13 @@ def gpu_backend(request, monkeypatch):
 def tiny(tmp_path_factory):
     """The folder of a tiny model, by its name in tests/tiny.py."""
     root = tmp_path_factory.mktemp("tiny")
-    return lambda name="llama": (
-        root / name if (root / name).exists() else write_tiny(name, root / name)
-    )
+
+    def folder(name="llama"):
+        if name in MLX:
+            return FIXTURES / name
+        return root / name if (root / name).exists() else write_tiny(name, root / name)
+
+    return folder
 
 
 @pytest.fixture

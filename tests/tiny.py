@@ -11,9 +11,11 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from tests.oracle import Oracle
+from tests.spellings import respell
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 # Ids below 256 are bytes, and these follow. Every vocabulary has ids past the tokenizer's range.
 BOS, END_OF_TURN, START_OF_TURN = 256, 257, 258
@@ -119,11 +121,115 @@ TINY = {
         "rms_norm_eps": 1e-6,
         "rope_theta": 1_000_000.0,
     },
+    "granitemoe": {
+        **_COMMON,
+        "model_type": "granitemoe",
+        "vocab_size": 291,
+        "hidden_size": 128,
+        "intermediate_size": 64,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "tie_word_embeddings": True,
+        "attention_bias": False,
+        "rope_theta": 1_500_000.0,
+        "rms_norm_eps": 0.05,  # large enough to show that the multipliers leave it alone
+        "attention_multiplier": 0.25,
+        "embedding_multiplier": 1.5,
+        "residual_multiplier": 0.44,
+        "logits_scaling": 6.0,
+    },
+    "qwen3_moe": {
+        **_COMMON,
+        "model_type": "qwen3_moe",
+        "vocab_size": 320,
+        "hidden_size": 128,
+        "intermediate_size": 192,
+        "moe_intermediate_size": 96,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "rope_theta": 1_000_000.0,
+        "num_experts": 12,
+        "num_experts_per_tok": 4,
+        "norm_topk_prob": False,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [1],
+    },
+    "mixtral": {
+        **_COMMON,
+        "model_type": "mixtral",
+        "vocab_size": 288,
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+    "gpt_oss": {
+        **_COMMON,
+        "model_type": "gpt_oss",
+        "vocab_size": 304,
+        "hidden_size": 192,
+        "intermediate_size": 192,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "sliding_window": 9,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 4,
+        "max_position_embeddings": 2048,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "original_max_position_embeddings": 64,
+            "truncate": False,
+        },
+    },
+}
+TINY["gpt_oss-mxfp4"] = TINY["gpt_oss"] | {"quantization_config": {"quant_method": "mxfp4"}}
+
+# Checkpoints in fixtures/ that mlx-lm wrote: a model in TINY, its changes, and mlx-lm's options.
+_NARROW = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+MLX = {
+    # 3 and 6 bits, a tied packed head, and down_proj left alone since 96 is no whole group.
+    "mlx-llama": (
+        "llama",
+        _NARROW | {"intermediate_size": 96},
+        {"quant_predicate": "mixed_3_6", "q_group_size": 64, "dtype": "float16"},
+    ),
+    "mlx-granitemoe": ("granitemoe", {"num_local_experts": 4}, {"q_bits": 2, "q_group_size": 64}),
+    "mlx-qwen3_moe": (
+        "qwen3_moe",
+        _NARROW | {"moe_intermediate_size": 32, "num_experts": 6, "norm_topk_prob": True},
+        {"q_bits": 4, "q_group_size": 32},
+    ),
+    # Only the experts' down_proj has a whole group.
+    "mlx-mixtral": (
+        "mixtral",
+        _NARROW
+        | {"hidden_size": 32, "head_dim": 16, "intermediate_size": 128, "num_hidden_layers": 1},
+        {"q_bits": 5, "q_group_size": 128, "dtype": "float32"},
+    ),
+    "mlx-gpt_oss": (
+        "gpt_oss-mxfp4",
+        _NARROW | {"intermediate_size": 64},
+        {"q_bits": 8, "q_group_size": 32},
+    ),
+}
+_MIXTURES = {
+    "granitemoe": ("block_sparse_moe.router.layer", "block_sparse_moe.switch_mlp"),
+    "qwen3_moe": ("mlp.gate", "mlp.switch_mlp"),
+    "mixtral": ("block_sparse_moe.gate", "block_sparse_moe.switch_mlp"),
+    "gpt_oss": ("mlp.router", "mlp.experts"),
 }
 
 
 def oracle(name, kv_dtype="bf16"):
-    """The recorded run of a model in TINY, or of "smollm2"."""
+    """The recorded run of a model in TINY or MLX, of "smollm2" or of "granite"."""
     return Oracle.load(FIXTURES / f"{name}.{kv_dtype}.npz")
 
 
@@ -133,14 +239,30 @@ def write_tiny(name, folder, **config_overrides):
     folder.mkdir(parents=True, exist_ok=True)
     config = {**TINY[name], **config_overrides}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    save_file(tiny_weights(name, **config_overrides), folder / "model.safetensors")
+    save_weights(name, tiny_weights(name, **config_overrides), folder)
     _write_tokenizer(folder)
     return folder
 
 
+def save_weights(name, weights, folder, spelling=None):
+    save_file(respell(weights, TINY[name]["model_type"], spelling), folder / "model.safetensors")
+
+
 def tiny_weights(name, **config_overrides):
-    shapes = _shapes({**TINY[name], **config_overrides})
-    return {tensor: _weight(name, tensor, shape) for tensor, shape in shapes.items()}
+    """The tensors by mlx-lm's names."""
+    weights = {}
+    for tensor, shape in _shapes({**TINY[name], **config_overrides}).items():
+        if name.endswith("mxfp4") and len(shape) == 3:
+            weights |= _mxfp4(name, tensor, shape)
+        else:
+            weights[tensor] = _weight(name, tensor, shape)
+    return weights
+
+
+def with_wrong_expert(weights):
+    """Expert 0 has the down projection of expert 1, in the first layer alone."""
+    name = next(n for n, array in weights.items() if "down_proj" in n and array.ndim == 3)
+    return weights | {name: weights[name][[1, *range(1, len(weights[name]))]]}
 
 
 def uniform(seed, shape):
@@ -155,12 +277,29 @@ def _weight(name, tensor, shape):
         values = 1 + 0.3 * noise
     elif tensor.endswith(".bias"):
         values = 0.4 * noise
+    elif tensor.endswith(".sinks"):
+        values = 2 + noise
     elif "embed_tokens" in tensor:
         # Below the layers' outputs, or a tied head would only echo its input.
         values = 0.25 * noise
     else:
-        values = noise / math.sqrt(shape[1])
+        values = noise * _gain(tensor) / math.sqrt(shape[-1])
     return values.astype(np.float32).astype(ml_dtypes.bfloat16)
+
+
+def _gain(tensor):
+    """gpt-oss's gate and up reach their clamp, and its down makes up for that."""
+    if ".mlp.experts." not in tensor:
+        return 1
+    return 1 / 8 if "down_proj" in tensor else 4
+
+
+def _mxfp4(name, tensor, shape):
+    *rows, inputs = shape
+    codes = (uniform(f"{name}/{tensor}", (*rows, inputs // 2)) * 256).astype(np.uint8)
+    exponent = 127 + round(math.log2(_gain(tensor) / math.sqrt(inputs) / 3))  # 3: the codes' RMS
+    scales = exponent - 1 + 3 * uniform(f"{name}/{tensor}/scales", (*rows, inputs // 32))
+    return {tensor: codes.view("<u4"), tensor.replace("weight", "scales"): scales.astype(np.uint8)}
 
 
 def _shapes(config):
@@ -168,7 +307,10 @@ def _shapes(config):
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or hidden // heads
     q, kv = heads * head_dim, (config["num_key_value_heads"] or heads) * head_dim
-    attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
+    attention_bias, mlp_bias = (
+        config.get("attention_bias", family == "gpt_oss"),
+        config.get("mlp_bias"),
+    )
     qkv_bias = attention_bias or family == "qwen2"
 
     layer = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
@@ -184,7 +326,9 @@ def _shapes(config):
         layer[f"{projection}.weight"] = (rows, columns)
         if bias:
             layer[f"{projection}.bias"] = (rows,)
-    if family == "qwen3":
+    if family == "gpt_oss":
+        layer["self_attn.sinks"] = (heads,)
+    if family.startswith("qwen3"):
         layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (head_dim,)
 
     table = (config["vocab_size"], hidden)
@@ -192,7 +336,26 @@ def _shapes(config):
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = table
     for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{tensor}": shape for tensor, shape in layer.items()}
+        own = layer
+        if family in _MIXTURES and index not in config.get("mlp_only_layers", []):
+            own = {t: shape for t, shape in layer.items() if "mlp" not in t} | _experts(config)
+        shapes |= {f"model.layers.{index}.{tensor}": shape for tensor, shape in own.items()}
+    return shapes
+
+
+def _experts(config):
+    router, stack = _MIXTURES[config["model_type"]]
+    count, hidden = config.get("num_experts") or config["num_local_experts"], config["hidden_size"]
+    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    modules = {
+        router: (count, hidden),
+        f"{stack}.gate_proj": (count, inner, hidden),
+        f"{stack}.up_proj": (count, inner, hidden),
+        f"{stack}.down_proj": (count, hidden, inner),
+    }
+    shapes = {f"{module}.weight": shape for module, shape in modules.items()}
+    if config["model_type"] == "gpt_oss":
+        shapes |= {f"{module}.bias": shape[:-1] for module, shape in modules.items()}
     return shapes
 
 

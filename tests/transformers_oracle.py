@@ -20,7 +20,9 @@ def run(folder, tokens, kv_dtype="bf16", device="cpu", columns=None):
     )
     if columns is not None:
         exact, rounded = exact[:, columns], rounded[:, columns]
-    return Oracle([int(token) for token in tokens], exact, relative_errors(rounded, exact), columns)
+    dense = "num_experts_per_tok" not in read_json(Path(folder) / "config.json")
+    errors = relative_errors(rounded, exact)
+    return Oracle([int(token) for token in tokens], exact, errors, columns, dense)
 
 
 def forward(folder, tokens, dtype="float32", kv_dtype="bf16", device="cpu"):

@@ -9,7 +9,7 @@ from mir_graph.checkpoint.shards import INDEX, OTHER_WEIGHTS, weight_files
 from mir_graph.errors import CheckpointError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_SMALL_FILES = (
+SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -52,7 +52,7 @@ def _folder(model: str | os.PathLike[str], weights: bool, progress: bool) -> Pat
 
 def _download(name: str, weights: bool, progress: bool) -> Path:
     large_files = [INDEX, "*.safetensors"] if weights else []
-    folder = _snapshot(name, [*_SMALL_FILES, *large_files], progress)
+    folder = _snapshot(name, [*SMALL_FILES, *large_files], progress)
     if not (folder / "config.json").exists():
         raise CheckpointError(
             f"{name} has no config.json. Choose a model in the transformers layout."

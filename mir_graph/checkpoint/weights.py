@@ -75,8 +75,10 @@ class Weights(Mapping[str, NDArray[Any]]):
     def __len__(self) -> int:
         return len(self._open())
 
-    def require(self, name: str, shape: Sequence[int]) -> NDArray[Any]:
-        """The tensor `name`, which must exist and have this shape."""
+    def require(
+        self, name: str, shape: Sequence[int], types: Sequence[np.dtype[Any]] = ()
+    ) -> NDArray[Any]:
+        """The tensor `name`, which must exist and have this shape and, if given, one of `types`."""
         remedy = "Check that config.json belongs to these weights."
         stored = self._open().get(name)
         if stored is None:
@@ -84,12 +86,18 @@ class Weights(Mapping[str, NDArray[Any]]):
             raise CheckpointError(
                 f"{where}: the tensor {name}, of shape {list(shape)}, is missing. {remedy}"
             )
+        array = self[name]
+        if types and array.dtype not in types:
+            raise CheckpointError(
+                f"{stored.path}: the tensor {name} is {array.dtype}, "
+                f"expected {' or '.join(map(str, types))}. {remedy}"
+            )
         if stored.shape != tuple(shape):
             raise CheckpointError(
                 f"{stored.path}: the tensor {name} has shape {list(stored.shape)}, "
                 f"expected {list(shape)}. {remedy}"
             )
-        return self[name]
+        return array
 
     def close(self) -> None:
         """Let go of the files. Each is unmapped when the last array that views it is dropped."""

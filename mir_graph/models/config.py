@@ -1,15 +1,43 @@
 """A decoder's shape: as config.json spells it, and in the one form that graphs are built from."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from mir_graph.models.fields import Count, Epsilon, Positions, Vocabulary, Width
+from mir_graph.models.fields import Count, Epsilon, Factor, Positions, Vocabulary, Width
+from mir_graph.models.quantization import Quantization, parse_quantization
 from mir_graph.models.rope import Rope, parse_rope
 
 LayerType = Literal["full_attention", "sliding_attention"]
 Windows = tuple[Positions | None, ...]
+
+
+class Experts(BaseModel):
+    """A mixture of experts, which takes the place of the MLP in `layers`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    # Module names within a layer, as mlx-lm spells them for the family.
+    router: str
+    stack: str
+    layers: tuple[int, ...]
+    count: Count
+    selected: Count
+    width: Width
+    renormalize: bool = True  # softmax over the selected experts, not over all
+    biased: bool = False  # the router and all three projections
+    limit: Factor | None = None  # gpt-oss's clamped gating, in place of the activation
+    interleaved: bool = False  # a joint gate_up_proj alternates the two, and is [in, out]
+
+    @model_validator(mode="after")
+    def _check_selected(self) -> Self:
+        if self.selected > self.count:
+            raise ValueError(
+                f"num_experts_per_tok is {self.selected}, but there are only {self.count} "
+                "experts. Correct one of them"
+            )
+        return self
 
 
 class DecoderConfig(BaseModel):
@@ -29,10 +57,17 @@ class DecoderConfig(BaseModel):
     max_position_embeddings: Positions
     tie_word_embeddings: bool
     activation: Literal["silu", "gelu_tanh"]
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    sinks: bool = False
+    attention_scale: Factor | None = None  # None is 1 / sqrt(head_dim)
+    embedding_scale: Factor = 1.0
+    residual_scale: Factor = 1.0  # on what each attention and MLP adds
+    logit_scale: Factor = 1.0
+    experts: Experts | None = None
+    quantization: Quantization | None = None
     # One a layer: how many positions a query sees, its own included. None sees them all.
     windows: Windows
     rope: Rope
@@ -67,6 +102,7 @@ class Family(BaseModel):
     """The fields that all families share. A family adds its own, and sets the defaults."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=())
+    DEFAULT_THETA: ClassVar[float] = 10_000.0
 
     model_type: str
     vocab_size: Vocabulary
@@ -90,8 +126,8 @@ class Family(BaseModel):
         meaningful = ("sliding_window", "num_key_value_heads")
         return {key: value for key, value in raw.items() if value is not None or key in meaningful}
 
-    def features(self) -> dict[str, bool]:
-        """The switches of DecoderConfig (biases, norms) that this family sets."""
+    def features(self) -> dict[str, Any]:
+        """The optional fields of DecoderConfig (biases, norms, experts) that this family sets."""
         return {}
 
     def windows(self) -> Windows:
@@ -107,7 +143,6 @@ class Family(BaseModel):
 
     def normalize(self, raw: Mapping[str, Any]) -> DecoderConfig:
         """The decoder that these fields and the RoPE settings in `raw` describe."""
-        switches = dict.fromkeys(("qkv_bias", "output_bias", "mlp_bias", "qk_norm"), False)
         return DecoderConfig(
             model_type=self.model_type,
             vocab_size=self.vocab_size,
@@ -122,6 +157,7 @@ class Family(BaseModel):
             tie_word_embeddings=self.tie_word_embeddings,
             activation="silu" if self.hidden_act in ("silu", "swish") else "gelu_tanh",
             windows=self.windows(),
-            rope=parse_rope(raw, self.max_position_embeddings),
-            **(switches | self.features()),
+            rope=parse_rope(raw, self.max_position_embeddings, self.DEFAULT_THETA),
+            quantization=parse_quantization(raw),
+            **self.features(),
         )

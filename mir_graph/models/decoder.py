@@ -3,7 +3,7 @@
 from mir_graph import ops
 from mir_graph.graph.expr import Expr, minimum
 from mir_graph.graph.graph import Graph, apply
-from mir_graph.graph.tensor import HostArray
+from mir_graph.graph.tensor import HostArray, TensorSpec
 from mir_graph.models.blocks import Blocks, Step
 from mir_graph.models.config import DecoderConfig
 from mir_graph.models.limits import PAGE_SLOTS, Limits, pages_for
@@ -19,6 +19,22 @@ LONGEST_STEP = 64
 def computed_weights(config: DecoderConfig) -> dict[str, HostArray]:
     """The graph's weights that no checkpoint holds."""
     return {"rope.frequencies": config.rope.frequencies(config.head_dim)}
+
+
+def stored_specs(config: DecoderConfig) -> dict[str, TensorSpec]:
+    """The weights that a checkpoint must hold."""
+    tensors, computed = step_graph(config, Limits(), False)._tensors, computed_weights(config)
+    return {n: spec for n, spec in tensors.items() if spec.role == "weight" and n not in computed}
+
+
+def matrices(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
+    """The unpacked shape of each module that can be packed."""
+    specs = stored_specs(config.model_copy(update={"quantization": None}))
+    return {
+        name.removesuffix(".weight"): spec.shape_at({})
+        for name, spec in specs.items()
+        if name.endswith(".weight") and len(spec.shape) > 1
+    }
 
 
 def step_graph(config: DecoderConfig, limits: Limits, chunks: bool) -> Graph:
@@ -63,8 +79,8 @@ def step_graph(config: DecoderConfig, limits: Limits, chunks: bool) -> Graph:
     starts = query_starts if chunks else None
     step = Step(positions, frequencies, slots, page_table, state_rows, lengths, starts, longest)
 
-    table = graph.weight(EMBEDDING, [vocab, config.hidden_size])
-    x = ops.embedding(table, ids)
+    table = blocks.matrix(EMBEDDING.removesuffix(".weight"), vocab, config.hidden_size)
+    x = ops.embedding(table, ids, scale=config.embedding_scale / config.residual_scale)
     for index in range(config.num_hidden_layers):
         x = blocks.layer(index, x, step)
 
@@ -72,10 +88,10 @@ def step_graph(config: DecoderConfig, limits: Limits, chunks: bool) -> Graph:
     hidden_rows = graph.variable("hidden_rows", 0, most)  # all of them, or none
     (hidden,) = apply(RMSNorm, x=x, weight=gain, epsilon=blocks.epsilon, rows=hidden_rows)
     x = ops.rms_norm(ops.embedding(x, output_rows) if chunks else x, gain, epsilon=blocks.epsilon)
-    if config.tie_word_embeddings:
-        logits = ops.linear(x, table, dtype="float32")
-    else:
-        logits = blocks.linear("lm_head", x, vocab, dtype="float32")
+    head = (
+        table if config.tie_word_embeddings else blocks.matrix("lm_head", vocab, config.hidden_size)
+    )
+    logits = ops.linear(x, head, dtype="float32", scale=config.logit_scale)
     (seen,) = apply(
         SeenTokens,
         slot_tokens=slot_tokens,

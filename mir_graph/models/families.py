@@ -8,23 +8,31 @@ from pydantic import ValidationError
 from mir_graph.errors import CheckpointError
 from mir_graph.models.config import DecoderConfig, Family
 from mir_graph.models.fields import refuse_unless_neutral
+from mir_graph.models.gpt_oss import GptOss
+from mir_graph.models.granitemoe import GraniteMoe
 from mir_graph.models.llama import Llama
 from mir_graph.models.mistral import Mistral
+from mir_graph.models.mixtral import Mixtral
 from mir_graph.models.qwen2 import Qwen2
 from mir_graph.models.qwen3 import Qwen3
+from mir_graph.models.qwen3_moe import Qwen3Moe
 
 FAMILIES: dict[str, type[Family]] = {
+    "gpt_oss": GptOss,
+    "granitemoe": GraniteMoe,
     "llama": Llama,
     "mistral": Mistral,
+    "mixtral": Mixtral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
 }
 
 # Settings that change the maths, each with the values at which it does nothing.
 # A family that implements one declares it as a field, which lifts the refusal.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "quantization": ({},),
-    "quantization_config": ({},),
+    "model_file": (),
+    "quantize_activations": (False,),
     "compression_config": ({},),
     "attn_logit_softcapping": (0,),
     "final_logit_softcapping": (0,),
@@ -49,6 +57,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "per_layer_config": ({},),
     "num_experts": (0,),
     "num_local_experts": (0,),
+    "shared_intermediate_size": (0,),
+    "shared_expert_intermediate_size": (0,),
     "mlp_bias": (False,),
 }
 # What a text model takes from the config of a wrapper of another type.
@@ -67,6 +77,27 @@ def parse_config(raw: Mapping[str, Any], source: str = "config.json") -> Decoder
         raise CheckpointError(f"{source}: {_describe(error)}.") from None
     except ValueError as error:
         raise CheckpointError(f"{source}: {error}.") from None
+
+
+def explicit_config(raw: Mapping[str, Any], config: DecoderConfig) -> dict[str, Any]:
+    """`raw` as mlx-lm needs it: flat, with every default stated and RoPE in the old spelling."""
+    text = _text_settings(raw)
+    flat = {k: v for k, v in text.items() if k not in ("text_config", "rope_parameters")}
+    flat |= (
+        _family(config.model_type).model_validate(text).model_dump(mode="json", exclude_none=True)
+    )
+    flat |= config.model_dump(include={"head_dim", "num_key_value_heads", "tie_word_embeddings"})
+    if config.experts:
+        flat["num_experts"] = config.experts.count
+    if flat.get("eos_token_id") is None and "eos_token_id" in raw:
+        flat["eos_token_id"] = raw["eos_token_id"]
+    rope = config.rope.model_dump(exclude_none=True)
+    if "stated_attention_factor" in rope:
+        rope["attention_factor"] = rope.pop("stated_attention_factor")
+    rope = {k: v for k, v in rope.items() if v or not k.startswith("mscale")}
+    flat["rope_theta"] = rope.pop("rope_theta")
+    flat["rope_scaling"] = rope  # even the default, since gpt_oss takes null for YaRN
+    return flat
 
 
 def _text_settings(raw: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -20,6 +20,7 @@ Vocabulary = Annotated[Integer, Field(ge=1, le=1 << 22)]
 Width = Annotated[Integer, Field(ge=1, le=1 << 18)]
 Count = Annotated[Integer, Field(ge=1, le=1024)]
 Positions = Annotated[Integer, Field(ge=1, le=1 << 30)]
+Factor = Annotated[Number, Field(ge=1e-6, le=1e6)]
 Epsilon = Annotated[Number, Field(ge=0, le=1)]
 
 

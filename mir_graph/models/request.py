@@ -15,6 +15,7 @@ from mir_graph.graph.graph import describe
 from mir_graph.models.config import DecoderConfig
 from mir_graph.models.families import parse_config
 from mir_graph.models.limits import Limits
+from mir_graph.models.stored import as_stored
 
 FORMAT, VERSION = "mir-graph-plan-request", 1
 
@@ -81,7 +82,10 @@ def read_request(path: Path) -> Source:
 def find_source(
     model: str | os.PathLike[str], weights: bool = True, progress: bool = True
 ) -> Source:
-    """A `.json` file is a plan request. Shipped ones go by `plans/<name>.json` anywhere."""
+    """A `.json` file is a plan request. Shipped ones go by `plans/<name>.json` anywhere.
+
+    With `weights=False`, the formats of a quantized checkpoint are those that its config implies.
+    """
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"a model is a folder, a hub name or a plan request, not {model!r:.80}")
     path = Path(model)
@@ -93,4 +97,5 @@ def find_source(
     config = parse_config(read_json(folder / "config.json"), str(folder / "config.json"))
     if weights:  # only now, so that an unsupported model is refused before a long download
         folder = locate(model, progress=progress)
+        config = as_stored(config, folder)
     return Source(str(model), config, folder)

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
-from mir_graph.models.fields import Number, Positions, refuse_unless_neutral
+from mir_graph.models.fields import Factor, Number, Positions, refuse_unless_neutral
 
-_Positive = Annotated[Number, Field(ge=1e-6, le=1e6)]
 _NonNegative = Annotated[Number, Field(ge=0, le=1e6)]
 
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -51,7 +50,7 @@ class LinearRope(_Rope):
     """Every pair turns `factor` times slower."""
 
     rope_type: Literal["linear"] = "linear"
-    factor: _Positive
+    factor: Factor
 
     def _scale(self, plain: NDArray[np.float64]) -> NDArray[np.float64]:
         return plain / self.factor
@@ -61,9 +60,9 @@ class Llama3Rope(_Rope):
     """Pairs that made few turns over the original context are slowed, and fast ones are kept."""
 
     rope_type: Literal["llama3"] = "llama3"
-    factor: _Positive
-    low_freq_factor: _Positive
-    high_freq_factor: _Positive
+    factor: Factor
+    low_freq_factor: Factor
+    high_freq_factor: Factor
     original_max_position_embeddings: Positions
 
     @model_validator(mode="after")
@@ -82,14 +81,14 @@ class YarnRope(_Rope):
     """YaRN: a blend like Llama 3's, linear in the pair's index, and sharper attention."""
 
     rope_type: Literal["yarn"] = "yarn"
-    factor: _Positive
+    factor: Factor
     original_max_position_embeddings: Positions
-    beta_fast: _Positive = 32.0
-    beta_slow: _Positive = 1.0
+    beta_fast: Factor = 32.0
+    beta_slow: Factor = 1.0
     truncate: bool = True
     mscale: _NonNegative = 0.0
     mscale_all_dim: _NonNegative = 0.0
-    stated_attention_factor: _Positive | None = None
+    stated_attention_factor: Factor | None = None
 
     @property
     def attention_factor(self) -> float:
@@ -125,10 +124,11 @@ def _ramp(x: NDArray[np.float64], start: float, end: float) -> NDArray[np.float6
     return np.clip((x - start) / ((end - start) or 1e-3), 0.0, 1.0)
 
 
-def parse_rope(raw: Mapping[str, Any], max_positions: int) -> Rope:
+def parse_rope(raw: Mapping[str, Any], max_positions: int, theta: float = 10_000.0) -> Rope:
     """The RoPE that a config describes, in the old spelling or the new. Raises ValueError."""
     settings = {
         "rope_type": "default",
+        "rope_theta": theta,
         "original_max_position_embeddings": max_positions,
         **_given(raw, "rope_theta", "partial_rotary_factor"),
         **_section(raw, "rope_parameters"),

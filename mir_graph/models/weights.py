@@ -1,18 +1,22 @@
 """Puts a graph's weights on a backend: from a checkpoint, or as seeded random numbers."""
 
 import sys
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
+import numpy as np
+
 from mir_graph.backends.base import Backend, Buffer
 from mir_graph.checkpoint import Weights
-from mir_graph.errors import CheckpointError
-from mir_graph.graph.tensor import NUMPY_TYPES, TensorSpec
+from mir_graph.graph.tensor import NUMPY_TYPES, HostArray, TensorSpec
+from mir_graph.models.config import DecoderConfig
 from mir_graph.models.decoder import computed_weights
+from mir_graph.models.random_weights import random_weights
 from mir_graph.models.request import Source
+from mir_graph.models.spellings import Spellings
 
 _FLOATS = [NUMPY_TYPES[name] for name in ("bf16", "float16", "float32")]
+_COPIED_AT_ONCE = 1 << 30  # bytes
 
 
 @contextmanager
@@ -29,14 +33,16 @@ def _progress_bar(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
         yield lambda size: bar.advance(task, size)
 
 
-def _random(backend: Backend, specs: Mapping[str, TensorSpec], seed: int) -> dict[str, Buffer]:
-    """Matrices keep the size of their input, and norms are near one."""
-    buffers = backend.allocate_together({n: (s.shape_at({}), s.dtype) for n, s in specs.items()})
-    for name, buffer in buffers.items():
-        center = float(len(buffer.shape) == 1 and name.endswith(".weight"))
-        spread = (3 / buffer.shape[-1]) ** 0.5 if len(buffer.shape) > 1 else 0.25
-        backend.fill_random(buffer, seed << 32 | zlib.crc32(name.encode()), center, spread)
-    return buffers
+def stored_views(
+    weights: Weights, config: DecoderConfig, specs: Mapping[str, TensorSpec]
+) -> dict[str, HostArray | list[HostArray]]:
+    """Each tensor, or the list of its experts, once every shape and type has been checked."""
+    spellings, views = Spellings(weights, config), {}
+    for name, spec in specs.items():
+        packed = spec.dtype == "uint32" or name.endswith((".scales", ".biases"))
+        types = [NUMPY_TYPES[spec.dtype]] if packed else _FLOATS
+        views[name] = spellings.views(name, spec.shape_at({}), types)
+    return views
 
 
 def load_weights(
@@ -47,14 +53,28 @@ def load_weights(
     stored = {name: spec for name, spec in specs.items() if name not in computed}
     buffers = backend.load_weights(computed, dtypes, lambda size: None)
     if source.folder is None:
-        return buffers | _random(backend, stored, source.seed)
+        return buffers | random_weights(backend, source.config, stored, source.seed)
     with Weights(source.folder) as weights:
-        arrays = {name: weights.require(name, spec.shape_at({})) for name, spec in stored.items()}
-    for name, array in arrays.items():
-        if array.dtype not in _FLOATS:
-            raise CheckpointError(
-                f"{source.folder}: the tensor {name} is {array.dtype}. Use a checkpoint whose "
-                "weights are BF16, F16 or F32."
-            )
-    with _progress_bar(sum(array.nbytes for array in arrays.values()), progress) as advance:
-        return buffers | backend.load_weights(arrays, dtypes, advance)
+        views = stored_views(weights, source.config, stored)
+    total = sum(
+        sum(v.nbytes for v in view) if isinstance(view, list) else view.nbytes
+        for view in views.values()
+    )
+    with _progress_bar(total, progress) as advance:
+        for arrays in _gathered(views):
+            buffers |= backend.load_weights(arrays, dtypes, advance)
+    return buffers
+
+
+def _gathered(views: Mapping[str, HostArray | list[HostArray]]) -> Iterator[dict[str, HostArray]]:
+    """Contiguous arrays in batches, so that the host never holds a copy of all the experts."""
+    batch: dict[str, HostArray] = {}
+    copied = 0
+    for name, view in views.items():
+        if copied >= _COPIED_AT_ONCE:
+            yield batch
+            batch.clear()
+            copied = 0
+        batch[name] = np.ascontiguousarray(view)
+        copied += 0 if batch[name] is view else batch[name].nbytes
+    yield batch

@@ -6,7 +6,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import mir_graph as mg
-from tests.tiny import TINY, oracle, tiny_weights, write_tiny
+from tests.spellings import SPELLINGS
+from tests.tiny import MLX, TINY, oracle, save_weights, tiny_weights, with_wrong_expert, write_tiny
 
 
 def logits_in_pieces(model, tokens, sizes):
@@ -32,6 +33,11 @@ def test_tiny_models(load, name, kv_dtype):
     check_every_path(load(name, kv_dtype=kv_dtype), oracle(name, kv_dtype))
 
 
+@pytest.mark.parametrize("name", MLX)
+def test_checkpoints_that_mlx_lm_wrote(load, name):
+    check_every_path(load(name), oracle(name))
+
+
 def test_with_split_kv_and_a_step_cut_into_launches(load):
     split = mg.ops.SplitKV(partition_tokens=8, threshold_tokens=12)
     check_every_path(load("qwen2", split_kv=split, max_step_tokens=10), oracle("qwen2"))
@@ -45,12 +51,36 @@ def test_with_split_kv_and_a_step_cut_into_launches(load):
         ("llama-linear", {"attention_bias": False}),
         ("mistral", {"sliding_window": 12}),
         ("qwen2", {"use_sliding_window": False}),
+        ("granitemoe", {"residual_multiplier": 0.5}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
+        ("mixtral", {"num_experts_per_tok": 3}),
+        ("gpt_oss", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("gpt_oss", {"swiglu_limit": 1000}),
     ],
 )
 def test_the_rule_catches_a_wrong_setting(tmp_path, name, mistake):
-    truth = oracle(name)
-    with mg.load(write_tiny(name, tmp_path, **mistake), backend="reference") as model:
-        assert not truth.passes(logits_in_pieces(model, np.array(truth.tokens), [48]))
+    assert not passes(name, write_tiny(name, tmp_path, **mistake))
+
+
+def passes(name, folder):
+    with mg.load(folder, backend="reference", max_context=64) as model:
+        return oracle(name).passes(logits_in_pieces(model, np.array(oracle(name).tokens), [48]))
+
+
+@pytest.mark.parametrize("name", [*SPELLINGS, "gpt_oss-mxfp4"])
+def test_the_rule_catches_a_wrong_expert(tmp_path, name):
+    save_weights(name, with_wrong_expert(tiny_weights(name)), write_tiny(name, tmp_path))
+    assert not passes(name, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("part", "blank"), [("sinks", -1e4), ("router.bias", 0), ("down_proj.bias", 0)]
+)
+def test_the_rule_catches_a_dropped_sink_or_bias(tmp_path, part, blank):
+    weights = tiny_weights("gpt_oss")
+    dropped = {n: np.full_like(array, blank) for n, array in weights.items() if n.endswith(part)}
+    save_weights("gpt_oss", weights | dropped, write_tiny("gpt_oss", tmp_path))
+    assert not passes("gpt_oss", tmp_path)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

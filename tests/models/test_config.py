@@ -11,6 +11,7 @@ from tests.tiny import FIXTURES, TINY
 
 RECORDED = json.loads((FIXTURES / "configs.json").read_text())
 LLAMA = TINY["llama"]
+AFFINE = {"bits": 4, "group_size": 64}
 
 
 @pytest.mark.parametrize("name", RECORDED)
@@ -18,6 +19,10 @@ def test_fields_match_transformers(name):
     expected = RECORDED[name]["expected"]["fields"]
     config = parse_config(RECORDED[name]["config"])
     assert config.model_dump(mode="json", include=set(expected)) == expected
+    if experts := RECORDED[name]["expected"].get("experts"):
+        assert config.experts.model_dump(mode="json", include=set(experts)) == experts
+        scale = config.attention_scale or config.head_dim**-0.5
+        assert scale == RECORDED[name]["expected"]["attention_scale"]
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -58,7 +63,28 @@ def test_activations():
         ("llama", {"model_type": None}, "model_type is missing"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
-        ("llama", {"quantization": {"bits": 4}, "text_config": TINY["qwen3"]}, "quantization ="),
+        (
+            "llama",
+            {"quantization": {"bits": 4}, "text_config": TINY["qwen3"]},
+            "lacks bits or group",
+        ),
+        (
+            "llama",
+            {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 64}},
+            "awq",
+        ),
+        ("llama", {"quantization": {"bits": 4, "group_size": 16, "mode": "nvfp4"}}, "nvfp4"),
+        ("llama", {"quantization": {"bits": 7, "group_size": 64}}, "bits.*not 7"),
+        ("llama", {"quantization": AFFINE | {"lm_head": {"mode": "mxfp8"}}}, "lm_head.*mxfp8"),
+        ("llama", {"quantization": AFFINE | {"mode": "mxfp4"}}, "group_size of 32"),
+        ("llama", {"quantization": 4}, "quantization is 4"),
+        ("llama", {"quantize_activations": True}, "quantize_activations"),
+        ("llama", {"num_local_experts": 8}, "num_local_experts"),
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok is 5.*4 experts"),
+        ("mixtral", {"num_experts": 8}, "num_experts is 8, but num_local_experts is 4"),
+        ("granitemoe", {"shared_intermediate_size": 64}, "shared_intermediate_size"),
+        ("granitemoe", {"logits_scaling": 0}, "logits_scaling is 0"),
+        ("gpt_oss", {"hidden_act": "gelu_new"}, "hidden_act"),
         ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"sliding_window": 16}, "sliding_window is 16"),
