@@ -20,10 +20,11 @@ template <class T> __device__ inline T pick(int index, T a, T b, T c) {
   return index == 0 ? a : index == 1 ? b : c;
 }
 
-// Programmatic dependent launch. Before `wait_for_inputs` a kernel reads only its parameters and
-// constant weights, and writes nothing. Every block waits, so a finished kernel implies that all
-// kernels before it have finished. Never mark a pointer `__restrict__` or load through `.nc`:
-// ptxas moves such loads across the wait.
+// Programmatic dependent launch. Before `wait_for_inputs` a kernel writes nothing, and reads only
+// its parameters and the buffers that its launch marks as `early`: weights, or tensors that the
+// planner then settles with a plain edge after their writer. Every block waits, so a finished kernel
+// implies that all kernels before it have finished. Never mark a pointer `__restrict__` or load
+// through `.nc`: ptxas moves such loads across the wait.
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -35,7 +35,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm_hopper(
   if (warp == MATH_WARPS) {
     if (threadIdx.x % 32 == 0) {
       const TensorMap* upper = pick(tile.matrix, &w0, &w1, &w2);
-      const u64 policy = EVICT_FIRST && gridDim.x == 1 ? l2_policy<true>() : l2_policy<false>();
+      const u64 policy = gridDim.x == 1 ? l2_policy<true>() : l2_policy<false>();
       const auto load_weights = [&](int step) {
         u8* stage = ring + step % STAGES * STAGE_BYTES;
         Barrier* done = filled + step % STAGES;
@@ -46,11 +46,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm_hopper(
       };
       prefetch_map(&x);
       for (int step = 0; step < min(STAGES, tile.steps); step++) load_weights(step);
-      for (int step = STAGES; step < min(STAGES + PREFETCH_STEPS, tile.steps); step++) {
-        const int column = (tile.first_step + step) * DEPTH;
-        prefetch_box(upper, tile.first_row, column);
-        prefetch_box(GATED ? &w1 : upper, tile.lower_row(), column);
-      }
       wait_for_inputs();
       for (int step = 0; step < tile.steps; step++) {
         if (step >= STAGES) {
@@ -73,7 +68,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm_hopper(
 #pragma unroll
       for (int i = 0; i < DEPTH / 16; i++) wgmma(sums, weights + 2 * i, inputs + 2 * i);
       wgmma_commit();
-      wgmma_wait<LAG>();  // steps left in flight
+      // Wide tiles keep the tensor cores busy by leaving one step in flight. Narrow ones are
+      // bound by memory, and do better to hand the stage back at once.
+      constexpr int LAG = TOKENS >= 128;
+      wgmma_wait<LAG>();
       if (step >= LAG && threadIdx.x % 32 == 0) drained[(step - LAG) % STAGES].arrive();
     }
     wgmma_wait<0>();

@@ -37,7 +37,7 @@ template <bool STREAMED> __device__ inline uint4 load_chunk(const bf16* row, int
   if constexpr (STREAMED)
     asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(row + column), "l"(l2_policy<EVICT_FIRST>()) : "memory");
+                 : "l"(row + column), "l"(l2_policy<true>()) : "memory");
   else
     asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(row + column) : "memory");
@@ -105,8 +105,8 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv(
   const bool finishes = own < PAIRS && threadIdx.x % LANES_PER_PAIR == 0 && row.x < rows;
   const bool has_second = row.y < rows;
   bf16 bias[2] = {}, carried[2] = {};
-  float frequency = 0;
-  int position = 0, slot = 0;
+  Rotation turn;
+  int slot = 0;
   if (finishes) {
     if constexpr (BIASED) {
       const bf16* first_bias = pick(matrix, bias0, bias1, bias2);
@@ -114,7 +114,10 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv(
       if (first_bias) bias[0] = first_bias[row.x];
       if (second_bias && has_second) bias[1] = second_bias[row.y];
     }
-    if constexpr (ENDING == ROTARY) frequency = frequencies[row.x % HEAD_DIM];
+    if constexpr (ENDING == ROTARY) {  // the planner puts a plain edge after their writer
+      slot = *slots;
+      if (matrix < 2) turn = rotation(*positions, frequencies[row.x % HEAD_DIM], factor);
+    }
   }
 
   wait_for_inputs();
@@ -122,7 +125,6 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv(
     carried[0] = residual[row.x];
     if (has_second) carried[1] = residual[row.y];
   }
-  if (ENDING == ROTARY && finishes) position = *positions, slot = *slots;
   uint4 input[CHUNKS];
 #pragma unroll
   for (int c = 0; c < CHUNKS; c++) input[c] = load_chunk<false>(x, c);
@@ -160,7 +162,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv(
     static_cast<bf16*>(out)[row.x] = narrow(activate(ACTIVATION, a) * b);
     return;
   }
-  if (ENDING == ROTARY && matrix < 2) rotation(position, frequency, factor).apply(a, b);
+  if (ENDING == ROTARY && matrix < 2) turn.apply(a, b);
   if (ENDING == ROTARY && matrix > 0) {
     if (!in_range(slot, slot_count)) return;
     const float page_scale = matrix == 1 ? key_scale : value_scale;

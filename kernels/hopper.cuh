@@ -50,12 +50,6 @@ __device__ inline void load_box(void* to, const TensorMap* map, int row, int col
                   "l"(policy) : "memory");
 }
 
-// Starts the same box on its way into L2.
-__device__ inline void prefetch_box(const TensorMap* map, int row, int column) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
-               :: "l"(map), "r"(column), "r"(row) : "memory");
-}
-
 // A wgmma operand whose rows are 128 swizzled bytes, in groups of eight 1,024 bytes apart.
 __device__ inline u64 swizzled_operand(const void* tile) {
   return u64(shared_address(tile) >> 4 & 0x3fff) | 1ull << 16 | 64ull << 32 | 1ull << 62;

@@ -2,7 +2,8 @@
 // above zero it also rotates `keys`, and stores them and `values` in slots[token] of the page
 // pools. With NORM, queries and keys first get an RMS norm over each head.
 // The grid's x strides over tokens, and its y covers the heads. A warp takes HEADS_PER_WARP heads,
-// which share the angles.
+// which share the angles. Positions and slots are read before the wait: the planner puts a plain
+// edge after their writer.
 #include "kv.cuh"
 
 constexpr int HALF = DIM / 2, ROUNDS = ceil_div(HALF, 32);
@@ -14,11 +15,15 @@ extern "C" __global__ __launch_bounds__(THREADS) void rope(
     float key_scale, float value_scale, const int* count, int tokens) {
   let_next_kernel_start();
   tokens = live_count(count, tokens);
-  wait_for_inputs();
   const int lane = threadIdx.x % 32;
   const int first_head = (blockIdx.y * THREADS + threadIdx.x) / 32 * HEADS_PER_WARP;
   for (size_t token = blockIdx.x; token < tokens; token += gridDim.x) {
     const int position = positions[token], slot = KV_HEADS ? slots[token] : 0;
+    Rotation rotations[ROUNDS];
+#pragma unroll
+    for (int r = 0; r < ROUNDS; r++)
+      rotations[r] = rotation(position, frequencies[min(32 * r + lane, HALF - 1)], factor);
+    wait_for_inputs();
 
     // Heads are numbered through the queries, the keys and the values.
     constexpr int FIRST_VALUE = QUERY_HEADS + KV_HEADS, HEADS = FIRST_VALUE + KV_HEADS;
@@ -33,10 +38,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void rope(
       for (int r = 0, i = lane; r < ROUNDS; r++, i += 32)
         if (head < HEADS && i < HALF) a[h][r] = widen(from[i]), b[h][r] = widen(from[i + HALF]);
     }
-    Rotation rotations[ROUNDS];
-#pragma unroll
-    for (int r = 0; r < ROUNDS; r++)
-      rotations[r] = rotation(position, frequencies[min(32 * r + lane, HALF - 1)], factor);
 
 #pragma unroll
     for (int h = 0; h < HEADS_PER_WARP; h++) {
@@ -69,4 +70,5 @@ extern "C" __global__ __launch_bounds__(THREADS) void rope(
       }
     }
   }
+  wait_for_inputs();  // blocks without a token wait too
 }

@@ -59,13 +59,13 @@ def _tiling(context: Context, t: Operands, chunks: bool) -> Tiling:
     else:
         row_warps, token_warps, warp_tokens = (
             1,
-            tuning.ATTENTION_SMALL_WARPS if max(dims) <= 64 else 4,
+            8 if max(dims) <= 64 else 4,
             16,
         )
         warp_tokens *= 2 if element == 1 and max(dims) <= 128 else 1
     stage_bytes = token_warps * warp_tokens * token_bytes
     room = min(tuning.ATTENTION_RING_BYTES + 3 * 1024, context.device.shared_bytes - 1024)
-    stages = max(1, min(2 if chunks else 6, room // stage_bytes))
+    stages = max(1, min(2 if chunks else 4, room // stage_bytes))
     shared = max(stages * stage_bytes, token_warps * 16 * row_warps * partial_bytes)
     return Tiling(row_warps, token_warps, warp_tokens, stages, shared, partial_bytes)
 

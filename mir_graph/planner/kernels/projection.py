@@ -101,7 +101,7 @@ def _gemv(context: Context, group: Group) -> Launch:
         **p.ending_arguments(early=True),
         "norm_weight": read(norm.weight if norm else None, early=True),
         "epsilon": real(norm.epsilon if norm else 0),
-        "positions": read(rope.positions if rope else None),
+        "positions": read(rope.positions if rope else None, early=True),
         "frequencies": read(rope.frequencies if rope else None, early=True),
         "factor": real(rope.factor if rope else 1),
         **store_arguments(context, store),
@@ -126,7 +126,6 @@ def _gemv(context: Context, group: Group) -> Launch:
         ACTIVATION=p.activation,
         HEAD_DIM=pool.dim(3) if pool else 2,
         FP8=pool is not None and pool.dtype == "fp8",
-        EVICT_FIRST=tuning.EVICT_FIRST,
         WIDE_OUTPUT=op.dtype == "float32",
     )
     reason = f"one token: a block streams {2 * pairs} weight rows through registers"
@@ -151,9 +150,6 @@ def _gemm(context: Context, group: Group) -> Launch:
         threads, shared = 2 * rows + 32, stages * stage_bytes + 1024
         variant = kernel(
             "gemm_hopper",
-            LAG=tokens >= tuning.GEMM_LAG_FROM,
-            PREFETCH_STEPS=tuning.GEMM_PREFETCH_BYTES // (rows * _DEPTH * 2) if tokens < 256 else 0,
-            EVICT_FIRST=tuning.EVICT_FIRST,
             shared_bytes=shared,
             carveout=100,
             THREADS=threads,

@@ -92,7 +92,7 @@ def query_and_key(context: Context, group: Group) -> tuple[Rope, Rope]:
 def store_arguments(context: Context, store: KVScatter | None) -> dict[str, Argument]:
     pool = context.flow.tensors[store.key_pages] if store else None
     return {
-        "slots": read(store.slots if store else None),
+        "slots": read(store.slots if store else None, early=True),
         "slot_count": Scalar(pool.dim(0) * pool.dim(1) if pool else 0),
         "key_scale": real(store.key_scale if store else 1),
         "value_scale": real(store.value_scale if store else 1),
@@ -111,8 +111,8 @@ def rope(context: Context, group: Group) -> list[Launch]:
     arguments: dict[str, Argument] = {
         "query": read(query_norm.x if query_norm else query.x),
         "out": write(query.out),
-        "positions": read(query.positions),
-        "frequencies": read(query.frequencies),
+        "positions": read(query.positions, early=True),
+        "frequencies": read(query.frequencies, early=True),
         "factor": real(query.factor),
         "query_norm": read(query_norm.weight if query_norm else None),
         "key_norm": read(key_norm.weight if key_norm else None),
