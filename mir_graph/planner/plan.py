@@ -13,12 +13,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, SerializeAsAny, Val
 import mir_graph.ops  # noqa: F401  (fills OP_TYPES)
 from mir_graph.errors import GraphError
 from mir_graph.files import data_folder, write_atomically
-from mir_graph.graph.expr import Ranges
+from mir_graph.graph.expr import Ranges, names_in
 from mir_graph.graph.graph import Graph, describe
 from mir_graph.graph.op import OP_TYPES, Op, Use
 from mir_graph.graph.tensor import Constraint, TensorSpec, Variable
 from mir_graph.planner.device import Device
-from mir_graph.planner.launch import Launch
+from mir_graph.planner.launch import AXES, Launch, Scalar
 
 FORMAT, VERSION = "mir-graph-plan", 1
 MAX_BYTES = 64 << 20
@@ -114,6 +114,7 @@ class Plan(BaseModel):
         except ValidationError as error:
             raise GraphError(f"the plan is malformed: {describe(error)}") from None
         graph_of(plan)
+        _check_references(plan)
         return plan
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -131,6 +132,28 @@ class Plan(BaseModel):
             raise GraphError(f"cannot read the plan {path}: {error.strerror}") from None
         except GraphError as error:
             raise GraphError(f"{path}: {error}") from None
+
+
+def _check_references(plan: Plan) -> None:
+    """Refuses a plan that names a node, an op or a variable that it lacks."""
+    variables = {variable.name for variable in plan.variables}
+    if not plan.regimes or plan.regime_variable not in {None, *variables}:
+        raise GraphError("the plan is malformed: it has no regimes over one of its variables")
+    for index, regime in enumerate(plan.regimes):
+        problem = f"the plan is malformed: regime {index}"
+        if len(regime.launches) != len(plan.nodes):
+            raise GraphError(f"{problem} does not have one launch for each node")
+        launches = {node: launch for node, launch in enumerate(regime.launches) if launch}
+        for node, launch in launches.items():
+            scalars = [a.value for a in launch.arguments.values() if isinstance(a, Scalar)]
+            if not all(names_in(value) <= variables for value in (*launch.grid, *scalars)):
+                raise GraphError(f"{problem} gives node {node} an unknown step variable")
+            if not all(0 <= op < len(plan.ops) for op in launch.ops):
+                raise GraphError(f"{problem} gives node {node} an unknown op")
+        for name, sites in regime.bindings.items():
+            for node, target in sites:
+                if node not in launches or target not in (*AXES, *launches[node].arguments):
+                    raise GraphError(f"{problem} binds {name} to {target} of node {node}")
 
 
 def ranges_of(plan: Plan, regime: Regime | None = None) -> Ranges:

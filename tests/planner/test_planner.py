@@ -124,6 +124,10 @@ def inject(data):
         (lambda d: d["ops"][0].update(page="exit()"), "not an expression"),
         (lambda d: d["ops"][0].update(keys="missing"), "nothing before it defines"),
         (lambda d: d["tensors"]["out"].update(shape=[1, 1, 1]), "out is not what its op gives"),
+        (lambda d: d["regimes"][0]["launches"].pop(), "one launch for each node"),
+        (lambda d: d["regimes"][0]["launches"][0].update(ops=[9]), "an unknown op"),
+        (lambda d: d["regimes"][0]["launches"][0].update(grid=["n", 1, 1]), "unknown step var"),
+        (lambda d: d["regimes"][0]["bindings"].update(scale=[[5, "x"]]), "binds scale to x"),
         (inject, "should match pattern"),
     ],
 )

@@ -1,0 +1,37 @@
+"""What the tools that look at a plan accept: a graph, a plan, a saved plan or a model's name."""
+
+import os
+import re
+from pathlib import Path
+
+from mir_graph.graph.graph import Graph
+from mir_graph.planner.device import Device
+from mir_graph.planner.plan import FORMAT, MAX_BYTES, Plan
+from mir_graph.planner.planner import make_plan
+
+Target = Graph | Plan | str | os.PathLike[str]
+
+_SAVED_PLAN = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
+
+
+def is_model(target: Target) -> bool:
+    """Whether `target` is for `load`, which also has the words for one that is nothing at all."""
+    if not isinstance(target, str | os.PathLike):
+        return not isinstance(target, Graph | Plan)
+    try:
+        with Path(target).open("rb") as file:
+            return not _SAVED_PLAN.search(file.read(MAX_BYTES))
+    except (OSError, ValueError):
+        return True
+
+
+def plan_of(target: Target, device: Device) -> Plan:
+    """The plan of a target that is no model. Only a graph has yet to be planned for `device`."""
+    if isinstance(target, Graph):
+        return make_plan(target, device)
+    return target if isinstance(target, Plan) else Plan.load(target)
+
+
+def takes_messages(plan: Plan) -> bool:
+    """Whether it is a model's plan, whose launches only a decode loop can describe."""
+    return any(spec.role == "message" for spec in plan.tensors.values())

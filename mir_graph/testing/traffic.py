@@ -1,0 +1,86 @@
+"""Seeded use of a model through its public calls: prompts, batches, forks, cuts and samplers."""
+
+from collections.abc import Iterator
+from itertools import cycle
+
+import numpy as np
+
+from mir_graph.decode.model import Model
+from mir_graph.decode.sampling import Sampling
+from mir_graph.decode.sequence import Sequence
+from mir_graph.models.limits import PAGE_SLOTS
+from mir_graph.testing.inputs import draw
+
+LONGEST_PROMPT = 600  # past the length from which attention splits a context
+
+
+def _sampling(rng: np.random.Generator) -> Sampling:
+    if rng.random() < 0.5:
+        return Sampling()
+    return Sampling(
+        temperature=float(rng.uniform(0.5, 1.5)),
+        top_k=int(rng.choice([0, 20])),
+        top_p=float(rng.choice([1, 0.9])),
+        repetition_penalty=float(rng.choice([1, 1.3])),
+        seed=int(rng.integers(1 << 32)),
+    )
+
+
+class Traffic:
+    def __init__(self, model: Model, rng: np.random.Generator) -> None:
+        self._model, self._rng = model, rng
+        self._open: list[Sequence] = []
+        self._most_open = min(model.max_batch, model._limits.state_rows)
+
+    def steps(self) -> Iterator[None]:
+        """Takes a step at each turn: of each regime of the prompt graph, between decode steps."""
+        plans, rng = self._model.plans, self._rng
+        prompts = [r for r in plans["chunks"].regimes if r.low <= LONGEST_PROMPT]
+        batches = cycle(plans["decode"].regimes)
+        while True:
+            for index in rng.permutation(len(prompts)):
+                regime = prompts[index]
+                tokens = draw(rng, regime.low, min(regime.high, LONGEST_PROMPT))
+                self._step(draw(rng, 1, min(tokens - 1, self._most_open)), tokens)
+                yield
+                regime = next(batches)
+                for _ in range(2):  # the second is rebound within the regime
+                    batch = min(draw(rng, regime.low, regime.high), self._most_open)
+                    self._step(batch, batch)
+                    yield
+
+    def _step(self, batch: int, tokens: int) -> None:
+        model, rng = self._model, self._rng
+        self._churn(batch)
+        chosen = [self._open[index] for index in rng.permutation(len(self._open))[:batch]]
+        counts = 1 + rng.multinomial(tokens - batch, rng.dirichlet([0.3] * batch))
+        counts = np.minimum(counts, model.max_context)
+        for sequence, count in zip(chosen, counts, strict=True):
+            sequence.truncate(min(len(sequence), model.max_context - count))
+        for sequence in sorted(self._open, key=len):
+            if model.free_kv_tokens < tokens + 2 * PAGE_SLOTS * batch:
+                sequence.truncate(0)
+        feeds = {
+            sequence: None
+            if count == 1 and sequence._has_token and rng.random() < 0.5
+            else rng.integers(model.vocab_size, size=count)
+            for sequence, count in zip(chosen, counts, strict=True)
+        }
+        every = tokens <= 64 and rng.random() < 0.3
+        model.step(feeds, logits="all" if every else "last", hidden=rng.random() < 0.3)
+
+    def _churn(self, batch: int) -> None:
+        rng, sequences = self._rng, self._open
+        if sequences:
+            sequence, chance = sequences[rng.integers(len(sequences))], rng.random()
+            if chance < 0.2:
+                sequence.truncate(draw(rng, 0, len(sequence)))
+            elif chance < 0.4 and len(sequences) < self._most_open:
+                sequences.append(sequence.fork())
+            elif chance < 0.55:
+                sequences.remove(sequence)
+                sequence.close()
+            elif chance < 0.8:
+                sequence.sampling = _sampling(rng)
+        while len(sequences) < batch:
+            sequences.append(self._model.sequence(_sampling(rng)))

@@ -1,0 +1,179 @@
+"""Drives a graph or a model through seeded rebinds, and checks every launch."""
+
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from mir_graph.backends import BackendName, local_device
+from mir_graph.backends.executor import Executor
+from mir_graph.backends.instance import Instance
+from mir_graph.backends.parts import intercepted
+from mir_graph.decode.loading import load
+from mir_graph.errors import UsageError
+from mir_graph.graph.expr import Values
+from mir_graph.models.limits import PAGE_SLOTS
+from mir_graph.models.request import find_source
+from mir_graph.targets import Target, is_model, plan_of, takes_messages
+from mir_graph.testing.auditing import audit
+from mir_graph.testing.checking import Checker
+from mir_graph.testing.faults import Fault, FaultFound
+from mir_graph.testing.inputs import made_up, walk
+from mir_graph.testing.poison import Poisoner
+from mir_graph.testing.traffic import LONGEST_PROMPT, Traffic
+
+Inputs = Mapping[str, Any] | Callable[[Values, np.random.Generator], Mapping[str, Any]]
+
+
+@dataclass
+class Verification:
+    """True if no fault was found. `notes` say what was left unchecked."""
+
+    backend: str
+    faults: list[Fault] = field(default_factory=list)
+    steps: int = 0
+    rebinds: int = 0
+    comparisons: int = 0  # of a node's results with its ops' definitions
+    worst_error: float = 0.0
+    notes: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return not self.faults
+
+    def __str__(self) -> str:
+        lines = [f"FAIL  {fault}" for fault in self.faults] or ["ok    the audit found no fault"]
+        if self and self.steps:
+            lines += [
+                f"ok    replay equals the eager twin bit for bit: {self.steps} steps and "
+                f"{self.rebinds:,} rebinds on {self.backend}, in poisoned memory",
+                f"ok    {self.comparisons:,} node results match their definitions, with a relative "
+                f"error of at most {self.worst_error:.2g}",
+            ]
+        return "\n".join(lines + [f"note  {note}" for note in self.notes])
+
+
+@contextmanager
+def _checked(result: Verification, instances: list[Instance], tolerance: float) -> Iterator[None]:
+    """Checks each launch of `instances` in the block, which ends at the first fault."""
+    backend = instances[0].backend
+    with backend.active, ExitStack() as exits:
+        poison = Poisoner(backend)
+        checkers = [Checker(instance, poison, tolerance) for instance in instances]
+        for instance, checker in zip(instances, checkers, strict=True):
+            exits.enter_context(intercepted(instance, checker.launch))
+        try:
+            yield
+        except FaultFound as found:
+            when = f"step {result.steps}: {found.fault.when}".removesuffix(": ")
+            result.faults.append(replace(found.fault, when=when))
+    result.rebinds = backend.stats.rebinds
+    result.comparisons = sum(checker.comparisons for checker in checkers)
+    result.worst_error = max(checker.worst_error for checker in checkers)
+    missed = sum(len(i.plan.regimes) for i in instances) - sum(len(c.regimes) for c in checkers)
+    if missed and result:
+        result.notes.append(f"{missed} regime(s) were audited but never launched: take more steps")
+    if not checkers[0].thorough:
+        result.notes.append(
+            "the weights are large, so each kernel met its definition once a regime"
+        )
+    if undefined := sorted(set().union(*(checker.undefined for checker in checkers))):
+        result.notes.append(f"there is no NumPy definition to compare with: {', '.join(undefined)}")
+    if backend.name != "cuda":
+        result.notes.append("no kernel ran: this backend checks the plan and its rebinds alone")
+
+
+def drive_graph(
+    executor: Executor, steps: int, rng: np.random.Generator, tolerance: float, inputs: Inputs
+) -> Verification:
+    plan, result = executor.plan, Verification(executor.backend)
+    with executor._open() as instance, _checked(result, [instance], tolerance):
+        specs, replaced = instance.bindings.specs, {}
+        invented: set[str] = set()
+        for values in islice(walk(plan, rng), steps):
+            result.steps += 1
+            given = inputs(values, rng) if callable(inputs) else inputs
+            fresh = list(specs) if result.steps == 1 else []
+            if result.steps % 3 == 0:  # the old buffer is kept, so that the address is a new one
+                fresh = [list(specs)[rng.integers(len(specs))]]
+                replaced[fresh[0]] = instance.bindings.buffers[fresh[0]]
+            for name in fresh:
+                instance.allocate(name)
+            for name, spec in specs.items():
+                changes = name in fresh or (spec.role == "input" and rng.random() < 0.5)
+                if changes and spec.role != "output" and name not in given:
+                    executor.write(name, made_up(plan, name, rng))
+                    invented |= {name} if spec.dtype == "int32" else set()
+            for name, data in given.items():
+                executor.write(name, data)
+            executor.launch(values)
+    if invented:
+        names = ", ".join(sorted(invented))
+        result.notes.append(f"these held 0, 1, 2 and so on; give inputs to try others: {names}")
+    return result
+
+
+def _verify_model(
+    name: Any, steps: int, rng: np.random.Generator, tolerance: float, options: dict[str, Any]
+) -> Verification:
+    if "kv_memory_fraction" not in options and options.get("kv_tokens") is None:
+        # Each launch copies the pool to the host, so it is no larger than the traffic needs.
+        batch = options.get("max_batch") or find_source(name, weights=False).limits().max_batch
+        options["kv_tokens"] = 2 * LONGEST_PROMPT + 3 * PAGE_SLOTS * batch
+    with load(name, **options) as model:
+        result = Verification(model.backend)
+        result.faults = [fault for plan in model.plans.values() for fault in audit(plan)]
+        if result:
+            engine = model._handle.engine()
+            with _checked(result, [engine.decode, engine.chunks], tolerance):
+                pools = [b for name, b in engine.state.items() if name.endswith("_pages")]
+                Poisoner(engine.backend)(pools)
+                traffic = Traffic(model, rng).steps()
+                while result.steps < steps:
+                    result.steps += 1
+                    next(traffic)
+    return result
+
+
+def verify(
+    target: Target,
+    *,
+    steps: int = 24,
+    seed: int = 0,
+    backend: BackendName = "auto",
+    device: int = 0,
+    tolerance: float = 0.01,
+    inputs: Inputs | None = None,
+    **limits: Any,
+) -> Verification:
+    """Audits a graph, a plan, a saved plan, a plan request or a model, and then runs it.
+
+    At each step, replay must equal the eager twin bit for bit, and each node must be within a
+    relative L2 error of `tolerance` of its ops' NumPy definitions. The first fault ends the run.
+    `inputs` gives a graph's data by name, or is a function from the step variables and a random
+    generator to that; the rest is made up. `limits` are a model's, as for `load`.
+    """
+    for name, value in (("steps", steps), ("seed", seed)):
+        if not isinstance(value, numbers.Integral) or value < 0:
+            raise UsageError(f"{name} must be an integer, zero or more, not {value!r}")
+    if not (isinstance(tolerance, int | float) and tolerance >= 0):
+        raise UsageError(f"tolerance must be zero or more, not {tolerance!r}")
+    rng = np.random.default_rng(seed)
+    if is_model(target):
+        if inputs is not None:
+            raise UsageError("inputs are for a graph or a plan: a model makes its own")
+        options = {**limits, "backend": backend, "device": device}
+        return _verify_model(target, steps, rng, tolerance, options)
+    if limits:
+        raise UsageError(f"{', '.join(limits)} can be set for a model, but not for a plan")
+    plan = plan_of(target, local_device(device))
+    if faults := audit(plan):  # such a plan is not safe to run
+        return Verification(backend, faults)
+    if takes_messages(plan):
+        note = "nothing ran: a model's saved plan lacks its decode loop, so verify the model itself"
+        return Verification(backend, notes=[note])
+    with Executor(plan, backend=backend, device=device) as executor:
+        return drive_graph(executor, steps, rng, tolerance, inputs or {})
