@@ -1,7 +1,7 @@
 """A graph-compiled decode executor: one CUDA graph, rebound at every step.
 
-The names in `__all__`, and those in the `__all__` of `ops` and `testing`, are the public surface.
-Every other module is private. Names load on first use, so that importing the package is quick.
+The names in `__all__`, and those in the `__all__` of `inspection`, `ops` and `testing`, are the
+public surface. Every other module is private. Names load on first use, so that importing is quick.
 """
 
 from importlib import import_module
@@ -19,7 +19,7 @@ from mir_graph.errors import (
 )
 
 if TYPE_CHECKING:
-    from mir_graph import ops, testing
+    from mir_graph import inspection, ops, testing
     from mir_graph.backends.array import Array
     from mir_graph.backends.executor import Executor
     from mir_graph.decode.generate import Generated
@@ -69,6 +69,7 @@ __all__ = [
     "Tensor",
     "UsageError",
     "ceil_div",
+    "inspection",
     "load",
     "ops",
     "plan",

@@ -5,8 +5,12 @@ import sys
 import typer
 
 from mir_graph.cli.bench import bench
+from mir_graph.cli.doctor import doctor
 from mir_graph.cli.generate import generate
+from mir_graph.cli.inspect import inspect, profile
+from mir_graph.cli.verify import verify
 from mir_graph.errors import MirGraphError
+from mir_graph.text import printable
 
 app = typer.Typer(
     help="Run a decode step as one CUDA graph that is captured once and rebound at every step.",
@@ -15,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, bench):
+for command in (generate, bench, inspect, profile, verify, doctor):
     app.command()(command)
 
 
@@ -23,4 +27,4 @@ def main() -> None:
     try:
         app(prog_name="mir-graph")
     except MirGraphError as error:
-        sys.exit(f"mir-graph: error: {error}")
+        sys.exit("mir-graph: error: " + "\n".join(map(printable, str(error).split("\n"))))

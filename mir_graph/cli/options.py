@@ -1,6 +1,6 @@
 """Arguments that several commands share."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -19,3 +19,15 @@ KVDType = Annotated[
     Literal["bf16", "fp8"] | None, typer.Option(help="The type of KV pages.  [default: bf16]")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+AnyPlan = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL|PLAN", help="A folder, a Hugging Face model, a plan request or a saved plan."
+    ),
+]
+MaxBatch = Annotated[int | None, typer.Option(help="A model's most sequences in one step.")]
+MaxContext = Annotated[int | None, typer.Option(help="A model's most tokens in one sequence.")]
+
+
+def given(**options: object) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,44 @@
+"""`mir-graph verify`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import mir_graph as mg
+from mir_graph.cli import options
+from mir_graph.text import printable
+
+
+def _arrays(path: Path) -> dict[str, Any]:
+    from zipfile import BadZipFile
+
+    import numpy as np
+
+    try:
+        with np.load(path) as arrays:
+            return dict(arrays)
+    except (OSError, ValueError, TypeError, EOFError, BadZipFile) as error:
+        raise mg.UsageError(f"cannot read {path} as an .npz file: {error}") from None
+
+
+def verify(
+    model: options.AnyPlan,
+    steps: Annotated[int, typer.Option(min=0, help="Random steps; 0 only audits.")] = 24,
+    seed: Annotated[int, typer.Option(min=0, help="Of the steps and their data.")] = 0,
+    backend: options.Backend = "auto",
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An .npz file of a saved plan's data.")
+    ] = None,
+    kv_dtype: options.KVDType = None,
+    max_batch: options.MaxBatch = None,
+    max_context: options.MaxContext = None,
+) -> None:
+    """Audit a plan, and check its replay over random rebinds. Exits with 1 on a fault."""
+    limits = options.given(kv_dtype=kv_dtype, max_batch=max_batch, max_context=max_context)
+    data = _arrays(inputs) if inputs else None
+    result = mg.testing.verify(
+        model, steps=steps, seed=seed, backend=backend, inputs=data, **limits
+    )
+    print("\n".join(map(printable, str(result).split("\n"))))
+    raise typer.Exit(0 if result else 1)

@@ -1,0 +1,69 @@
+"""Finds runs of nodes that repeat, by what they do and never by their names, and folds them."""
+
+import re
+from collections.abc import Sequence
+from statistics import fmean
+
+from mir_graph.inspection.nodes import Data
+
+_LONGEST_PERIOD = 128
+_ALIKE = "ops", "kernel", "constants", "grid", "enabled", "bytes", "flops"
+
+
+def find_repeats(nodes: Sequence[Data]) -> list[Data]:
+    """Each has the position in `nodes` of its `first`, the `period` in nodes, and a `count`."""
+    known: dict[str, int] = {}
+    kinds = [
+        known.setdefault(repr([*map(node.get, _ALIKE), *node["tensors"].values()]), len(known))
+        for node in nodes
+    ]
+
+    def count(first: int, period: int) -> int:
+        end = first + period
+        while kinds[end : end + period] == kinds[first : first + period]:
+            end += period
+        return (end - first) // period
+
+    repeats, first = [], 0
+    while first < len(nodes):
+        periods = range(1, min(_LONGEST_PERIOD, len(nodes) - first) + 1)
+        period = max(periods, key=lambda p: (count(first, p) - 1) * p)
+        times = count(first, period)
+        # Stages of one op, such as the sampler's, are alike but are no repeat of each other.
+        if times > 1 and nodes[first]["tensors"].keys() != nodes[first + period]["tensors"].keys():
+            repeats.append({"first": first, "period": period, "count": times})
+            first += period * times
+        else:
+            first += 1
+    return repeats
+
+
+def common_name(names: Sequence[str]) -> str:
+    """The first name, with `*` for each number that differs among them."""
+    parts = [re.split(r"(\d+)", name) for name in names]
+    if any(other[::2] != parts[0][::2] for other in parts):
+        return names[0]
+    return "".join(same[0] if len(set(same)) == 1 else "*" for same in zip(*parts, strict=True))
+
+
+def folded(data: Data, fold: bool) -> list[Data]:
+    """The nodes to show. Each has the `members` that it stands for, and their `repeat`, if any."""
+    nodes = data["nodes"]
+    groups = {position: ([node], None) for position, node in enumerate(nodes)}
+    for number, repeat in enumerate(data["repeats"] if fold else ()):
+        first, period = repeat["first"], repeat["period"]
+        end = first + period * repeat["count"]
+        for position in range(first, end):
+            del groups[position]
+        groups |= {at: (nodes[at:end:period], number) for at in range(first, first + period)}  # type: ignore[misc]
+    rows = []
+    for _, (members, run) in sorted(groups.items()):
+        row = members[0] | {
+            "name": common_name([node["name"] for node in members]),
+            "members": [node["index"] for node in members],
+            "repeat": run,
+        }
+        if "time_us" in row:
+            row["time_us"] = fmean(node["time_us"] for node in members)
+        rows.append(row)
+    return rows
