@@ -32,7 +32,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void begin_step(
   for (int token = threadIdx.x; token < tokens; token += THREADS) {
     const int s = last_at_most(token, sequences, start);
     const int row = words[3 * s], position = words[3 * s + 1] + token - start(s);
-    const int id = given[token] < 0 ? last_tokens[row] : given[token];
+    const int id = given[token] < 0 ? last_tokens[2 * row + position % 2] : given[token];
     const int page = page_table[size_t(row) * table_width + position / PAGE_SLOTS];
     const int slot = page * PAGE_SLOTS + position % PAGE_SLOTS;
     ids[token] = id, positions[token] = position, slots[token] = slot, slot_tokens[slot] = id;

@@ -180,5 +180,5 @@ extern "C" __global__ __launch_bounds__(THREADS) void sample(
   const int token = ~u32(best);
   out[s] = token;
   if (log_probs) log_probs[s] = tame(logits[token]) - log_total;
-  if (last_tokens) last_tokens[row] = token;
+  if (last_tokens) last_tokens[2 * row + lengths[s] % 2] = token;
 }

@@ -31,3 +31,7 @@ class DeviceError(MirGraphError):
 
 class OutOfMemoryError(DeviceError):
     """The device has too little free memory."""
+
+
+class DeviceLostEarlierError(DeviceError):
+    """A call came after a fatal error, which was raised before. Callers catch `DeviceError`."""

@@ -6,10 +6,11 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from mir_graph.errors import DeviceLostEarlierError
 from mir_graph.graph.tensor import NUMPY_TYPES, DType, HostArray
 from mir_graph.planner.device import Device
 from mir_graph.planner.plan import Plan, Regime
@@ -153,6 +154,11 @@ class Backend(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all queued work."""
+
+    def finish(self) -> None:
+        """The wait before closing. It does not repeat a fatal error that was already raised."""
+        with suppress(DeviceLostEarlierError), self.active:
+            self.synchronize()
 
 
 class Runner(ABC):

@@ -179,8 +179,7 @@ class Executor:
         with self._lock:
             instance, self._instance = self._instance, None
             if instance is not None:
-                with instance.backend.active:
-                    instance.backend.synchronize()
+                instance.backend.finish()
 
     def __enter__(self) -> Self:
         return self

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +10,7 @@ import numpy as np
 from mir_graph.backends.base import Backend, Buffer
 from mir_graph.backends.instance import Instance
 from mir_graph.decode.feeds import Feed, checked_tokens, cut_into_launches
+from mir_graph.decode.handle import EngineHandle
 from mir_graph.decode.outputs import SlotPool, StepOutput
 from mir_graph.decode.pages import PageList, PagePool
 from mir_graph.decode.sampling import PENALTY, RANDOM, TOP_K, TOP_P, pack_settings
@@ -49,21 +48,12 @@ class Engine:
             instance.bindings.update({**weights, **self.state})
 
         paged = [b for name, b in self.state.items() if name.endswith(("_pages", "slot_tokens"))]
-        self.pool = PagePool(limits.pages, backend.row_copier(paged))
+        self.pool = PagePool(limits.state_rows, limits.pages, backend.row_copier(paged))
         self.copy_state = backend.row_copier([self.state["page_table"], self.state["last_tokens"]])
-        self.free_rows = list(reversed(range(limits.state_rows)))
         self.slots = SlotPool(backend, self.vocab, config.hidden_size)
         self._settings: dict[int, bytes] = {}  # what each state row holds on the device
         self._last_shape: tuple[Any, ...] | None = None  # what the step variables were set from
         self._table_width = pages_for(limits.max_context)
-
-    def take_row(self) -> int:
-        if not self.free_rows:
-            raise PoolExhaustedError(
-                f"all {self.limits.state_rows} sequences are open: close one, or load with a "
-                "larger max_sequences"
-            )
-        return self.free_rows.pop()
 
     def step(
         self,
@@ -115,35 +105,46 @@ class Engine:
 
         logit_rows, hidden_rows = total if every_position else len(feeds), total if hidden else 0
         lease = self.slots.lease(logit_rows, hidden_rows)
-        if growth:
-            self.pool.reserve(growth)
-        for sequence, source in on_device:
-            backend.copy(self.state["last_tokens"].rows(sequence._row, sequence._row + 1), source)
-            backend.hold(source)
+        try:
+            if growth:
+                self.pool.reserve(growth)
+            for sequence, source in on_device:
+                self._place_token(sequence, source)
+            if total <= limits.max_step_tokens:
+                self._launch(feeds, total, every_position, lease.slot.buffers)
+            else:
+                self._launch_in_parts(feeds, every_position, lease.slot.buffers)
+            lease.slot.ready.record()
+            for sequence, past, tokens in feeds:
+                pages = sequence._pages
+                pages.length = past + len(tokens)
+                pages.published, sequence._has_token = -(-pages.length // PAGE_SLOTS), True
+            backend.stats.steps += 1
+            return StepOutput(backend, lease, len(feeds), logit_rows, hidden_rows)
+        except PoolExhaustedError:
+            raise
+        except BaseException:  # Ctrl-C too: whatever reached the device lies past these lengths
+            for sequence, past, tokens in feeds:
+                sequence._has_token &= tokens is _FEED_BACK
+                self.pool.truncate(sequence._pages, past)
+            raise
 
-        outputs = lease.slot.buffers
-        if total <= limits.max_step_tokens:
-            self._launch(feeds, total, every_position, outputs)
-        else:
-            for part, first_sequence, first_token in cut_into_launches(
-                feeds, limits.max_step_tokens
-            ):
-                starts = {
-                    "logits": first_token if every_position else first_sequence,
-                    "hidden": first_token,
-                }
-                views = {
-                    name: buffer.rows(starts.get(name, first_sequence), buffer.shape[0])
-                    for name, buffer in outputs.items()
-                }
-                self._launch(part, sum(len(tokens) for _, _, tokens in part), every_position, views)
-        lease.slot.ready.record()
-        for sequence, past, tokens in feeds:
-            pages = sequence._pages
-            pages.length = past + len(tokens)
-            pages.published, sequence._has_token = -(-pages.length // PAGE_SLOTS), True
-        backend.stats.steps += 1
-        return StepOutput(backend, lease, len(feeds), logit_rows, hidden_rows)
+    def _place_token(self, sequence: Sequence, source: Buffer) -> None:
+        index = 2 * sequence._pages.row + len(sequence) % 2
+        sequence._has_token = False
+        self.backend.copy(self.state["last_tokens"].view(4 * index, (1,), "int32"), source)
+        self.backend.hold(source)
+
+    def _launch_in_parts(
+        self, feeds: list[Feed], every_position: bool, outputs: Mapping[str, Buffer]
+    ) -> None:
+        for part, sequence, token in cut_into_launches(feeds, self.limits.max_step_tokens):
+            starts = {"logits": token if every_position else sequence, "hidden": token}
+            views = {
+                name: buffer.rows(starts.get(name, sequence), buffer.shape[0])
+                for name, buffer in outputs.items()
+            }
+            self._launch(part, sum(len(tokens) for _, _, tokens in part), every_position, views)
 
     def _launch(
         self, feeds: list[Feed], total: int, every_position: bool, outputs: Mapping[str, Buffer]
@@ -156,17 +157,15 @@ class Engine:
             if not sequence._settings_sent:
                 self._send_settings(sequence)
             stages |= sequence._stages
-            records += (sequence._row, past, len(ids))
+            records += (sequence._pages.row, past, len(ids))
             ids += tokens
             pages, length = sequence._pages, past + len(tokens)
             if length > PAGE_SLOTS * pages.published:
-                base = sequence._row * self._table_width
+                base = sequence._pages.row * self._table_width
                 for index in range(max(pages.published, past // PAGE_SLOTS), pages_for(length)):
                     new_pages += (base + index, pages.ids[index])
             if length > longest:
                 longest = length
-            # Should the step be cut short, the device may or may not have replaced this token.
-            sequence._has_token = False
         longest = -(-longest // LONGEST_STEP) * LONGEST_STEP
         instance = self.chunks if total > len(feeds) else self.decode
         values: dict[str, Any] = {"message": records + ids + new_pages, **outputs}
@@ -197,7 +196,7 @@ class Engine:
         return values
 
     def _send_settings(self, sequence: Sequence) -> None:
-        row, sampling, allowed = sequence._row, sequence._sampling, sequence._allowed
+        row, sampling, allowed = sequence._pages.row, sequence._sampling, sequence._allowed
         seed = sequence._own_seed if sampling.seed is None else sampling.seed
         settings, sequence._stages = pack_settings(sampling, self.vocab, allowed is not None, seed)
         if self._settings.pop(row, None) != settings:
@@ -216,34 +215,3 @@ def _foreign(sequence: object, handle: EngineHandle) -> UsageError:
     if sequence._handle is not handle:
         return UsageError("the step holds a sequence of another model")
     return UsageError("the step holds a closed sequence")
-
-
-class EngineHandle:
-    """What a model and its sequences share. Closing it frees the engine whoever still holds it."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.lock = threading.RLock()
-        self.abandoned: deque[tuple[int, PageList]] = deque()  # closed or dropped sequences
-        self._engine: Engine | None = engine
-
-    def engine(self) -> Engine:
-        """Call with the lock held."""
-        if self._engine is None:
-            raise UsageError("the model is closed")
-        if self.abandoned:
-            self.collect()
-        return self._engine
-
-    def collect(self) -> None:
-        while self.abandoned and self._engine is not None:
-            row, pages = self.abandoned.popleft()
-            self._engine.pool.truncate(pages, 0)
-            self._engine.free_rows.append(row)
-
-    def close(self) -> None:
-        with self.lock:
-            engine, self._engine = self._engine, None
-            if engine is not None:
-                with engine.backend.active:
-                    engine.backend.synchronize()
-                engine.slots.clear()

@@ -87,7 +87,7 @@ def run_jobs(model: Model, jobs: list[Job]) -> Iterator[Generated]:
         return (
             len(running) < model.max_batch
             and wanted * PAGE_SLOTS <= model.free_kv_tokens
-            and (job.borrowed or bool(model._handle.engine().free_rows))
+            and (job.borrowed or bool(model._handle.engine().pool.free_rows))
         )
 
     try:

@@ -10,11 +10,11 @@ from typing import Any, Literal, Self
 
 from mir_graph.backends.base import Stats
 from mir_graph.checkpoint import end_of_turn_ids
-from mir_graph.decode.engine import Engine, EngineHandle
+from mir_graph.decode.engine import Engine
 from mir_graph.decode.feeds import checked_ids
 from mir_graph.decode.generate import Generated, Job, run_jobs
+from mir_graph.decode.handle import EngineHandle
 from mir_graph.decode.outputs import StepOutput
-from mir_graph.decode.pages import PageList
 from mir_graph.decode.sampling import Sampling
 from mir_graph.decode.sequence import Sequence
 from mir_graph.decode.tokenizer import Tokenizer, encode_text
@@ -78,9 +78,8 @@ class Model:
     def sequence(self, sampling: Sampling | None = None) -> Sequence:
         """An empty sequence. It samples greedily unless told otherwise."""
         with self._handle.lock:
-            sequence = Sequence(
-                self._handle, self._handle.engine().take_row(), PageList(), Sampling()
-            )
+            sequence = Sequence(self._handle, Sampling())
+            self._handle.engine().pool.open(sequence._pages)
         if sampling is not None:
             sequence.sampling = sampling
         return sequence

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from mir_graph.backends.array import Array, Lease
 from mir_graph.backends.base import Backend, Shape
-from mir_graph.errors import UsageError
+from mir_graph.errors import OutOfMemoryError, UsageError
 from mir_graph.graph.tensor import DType
 
 _IDLE_BYTES = 256 << 20  # beyond this, unused slots are freed when one of a new size is needed
@@ -58,7 +58,11 @@ class SlotPool:
         }
         if hidden_rows:
             specs["hidden"] = (hidden_rows, self._hidden_size), "bf16"
-        return Slot(self._backend, specs)
+        try:
+            return Slot(self._backend, specs)
+        except OutOfMemoryError:
+            self.clear()
+            return Slot(self._backend, specs)
 
     def clear(self) -> None:
         for idle in self._idle.values():

@@ -12,21 +12,23 @@ from mir_graph.errors import UsageError
 from mir_graph.graph.tensor import HostArray
 
 if TYPE_CHECKING:
-    from mir_graph.decode.engine import Engine, EngineHandle
+    from mir_graph.decode.engine import Engine
+    from mir_graph.decode.handle import EngineHandle
 
 
 class Sequence:
     """Made by `Model.sequence` or `fork`. Its pages are freed by `close`, or when it is dropped."""
 
-    def __init__(self, handle: EngineHandle, row: int, pages: PageList, sampling: Sampling) -> None:
-        self._handle, self._row, self._pages = handle, row, pages
+    _closed = True  # until it is whole
+
+    def __init__(self, handle: EngineHandle, sampling: Sampling) -> None:
+        self._handle, self._pages = handle, PageList()
         self._sampling = sampling
         self._own_seed = secrets.randbits(64)  # used while the settings give none
         self._allowed: HostArray | None = None
-        self._closed = False
         self._has_token = False  # the device holds the token sampled after the current last one
         self._stages = 0  # of the sampler, once the settings are on the device
-        self._settings_sent = self._allowed_sent = False
+        self._settings_sent = self._allowed_sent = self._closed = False
 
     def __len__(self) -> int:
         return self._pages.length
@@ -53,7 +55,7 @@ class Sequence:
             raise UsageError(f"sampling must be an mg.Sampling, not {sampling!r:.80}")
         with self._handle.lock:
             self._engine()
-            self._sampling, self._settings_sent = sampling, False
+            self._settings_sent, self._sampling = False, sampling
 
     def allow(self, tokens: Any) -> None:
         """Limits the next steps to these token ids, or to a boolean mask's. `None` allows all."""
@@ -66,10 +68,10 @@ class Sequence:
         """A sequence with the same tokens and settings. Pages are shared until one is written."""
         with self._handle.lock:
             engine = self._engine()
-            row = engine.take_row()
-            twin = Sequence(self._handle, row, engine.pool.share(self._pages), self._sampling)
+            twin = Sequence(self._handle, self._sampling)
+            engine.pool.open(twin._pages, self._pages)
             with engine.backend.active:
-                engine.copy_state(self._row, row)
+                engine.copy_state(self._pages.row, twin._pages.row)
             twin._allowed, twin._has_token = self._allowed, self._has_token
             return twin
 
@@ -93,7 +95,7 @@ class Sequence:
     def _abandon(self) -> None:
         if not self._closed:
             self._closed = True
-            self._handle.abandoned.append((self._row, self._pages))
+            self._handle.abandoned.append(self._pages)
 
     # The collector can run in the middle of a step, so this only leaves a note.
     __del__ = _abandon

@@ -59,7 +59,7 @@ def step_graph(config: DecoderConfig, limits: Limits, chunks: bool) -> Graph:
     rows = limits.state_rows
     page_table = graph.input("page_table", [rows, pages_for(limits.max_context)], "int32")
     slot_tokens = graph.input("slot_tokens", [limits.pages, PAGE_SLOTS], "int32")
-    last_tokens = graph.input("last_tokens", [rows], "int32")
+    last_tokens = graph.input("last_tokens", [rows, 2], "int32")
     # Each sequence has a record, and may start a page or copy one; each token has its id.
     words = (3 + 4) * limits.max_batch + most + 2 * pages_for(most)
     results = "ids positions slots state_rows lengths query_starts output_rows sample_rows count"

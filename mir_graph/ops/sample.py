@@ -89,6 +89,7 @@ class Sample(Op):
     settings: OptionalInput = None
     allowed: OptionalInput = None
     seen: OptionalInput = None
+    # By the parity of the length, so that a step keeps the token it was fed and can be run again.
     last_tokens: OptionalState = None
     out: Result
     log_probs: OptionalResult = None
@@ -105,7 +106,9 @@ class Sample(Op):
         self.expect(t, "settings", "uint32", (None, SETTINGS_WORDS))
         self.expect(t, "allowed", "uint32", (None, words))
         self.expect(t, "seen", "uint32", (rows, words))
-        self.expect(t, "last_tokens", "int32", (None,))
+        self.expect(t, "last_tokens", "int32", (None, 2))
+        if t.last_tokens and not t.lengths:
+            self.refuse("last_tokens needs lengths")
         if t.settings and not (t.lengths and t.allowed and t.seen):
             self.refuse("settings need lengths, allowed and seen")
         return {"out": ((rows,), "int32"), "log_probs": ((rows,), "float32")}
@@ -126,7 +129,7 @@ class Sample(Op):
             if a.log_probs is not None:
                 a.log_probs[s] = raw[token] - raw.max() - np.log(np.exp(raw - raw.max()).sum())
             if a.last_tokens is not None:
-                a.last_tokens[row] = token
+                a.last_tokens[row, a.lengths[s] % 2] = token
 
 
 def argmax(logits: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class BeginStep(Op):
 
     kind: Literal["begin_step"] = "begin_step"
     message: Input
-    last_tokens: Input
+    last_tokens: Input  # as the sampler leaves them
     page_table: State
     slot_tokens: State  # the token in each KV slot, which is every sequence's history
     ids: Result
@@ -43,7 +43,7 @@ class BeginStep(Op):
         if t.message.role != "message":
             self.refuse(f"{t.message.name} is the graph's {t.message.role}, not a message")
         self.expect(t, "page_table", "int32", (None, None))
-        self.expect(t, "last_tokens", "int32", (t.page_table.rows,))
+        self.expect(t, "last_tokens", "int32", (t.page_table.rows, 2))
         self.expect(t, "slot_tokens", "int32", (None, None))
         sizes = {
             **dict.fromkeys(("ids", "positions", "slots"), self.tokens),
@@ -63,8 +63,8 @@ class BeginStep(Op):
         owner = np.repeat(rows, counts)
         page_slots = a.slot_tokens.shape[1]
 
-        a.ids[:] = np.where(given == LAST_SAMPLED, a.last_tokens[owner], given)
         a.positions[:] = np.arange(a.tokens) + np.repeat(past - starts, counts)
+        a.ids[:] = np.where(given == LAST_SAMPLED, a.last_tokens[owner, a.positions % 2], given)
         pages = a.page_table[owner, a.positions // page_slots]
         a.slots[:] = pages * page_slots + a.positions % page_slots
         a.slot_tokens.reshape(-1)[a.slots] = a.ids

@@ -7,12 +7,13 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from mir_graph.errors import DeviceError, OutOfMemoryError, UsageError
+from mir_graph.errors import DeviceError, DeviceLostEarlierError, OutOfMemoryError, UsageError
 from mir_graph.planner.device import Device
 
 _MIN_DRIVER = 13000
 # After one of these the process's context is lost for good.
 _FATAL = {700, 702, 710, 714, 715, 716, 717, 718, 719}
+_lost: list[str] = []
 
 
 def fail(status: Any, doing: str = "") -> DeviceError:
@@ -21,6 +22,9 @@ def fail(status: Any, doing: str = "") -> DeviceError:
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         return OutOfMemoryError(f"the GPU is out of memory{doing}")
     if int(status) in _FATAL:
+        if _lost:
+            return DeviceLostEarlierError(f"the GPU was lost earlier, to {_lost[0]}")
+        _lost.append(status.name)
         message = f"fatal: {message}. The process cannot use this GPU again; restart it"
     return DeviceError(message)
 
