@@ -7,7 +7,22 @@ from tests.tiny import FIXTURES, MLX, write_tiny
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "portable")]
 
 
-def pytest_collection_modifyitems(items):
+SLOW = {
+    "install": "installs the package in new environments",
+    "soak": "runs for long, and needs the GPU to itself",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in SLOW.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}; runs only with -m {name}")
+
+
+def pytest_collection_modifyitems(config, items):
+    for name in (name for name in SLOW if name not in config.option.markexpr):
+        for item in items:
+            if item.get_closest_marker(name):
+                item.add_marker(pytest.mark.skip(reason=f"{SLOW[name]}: run with -m {name}"))
     if reason := missing_gpu():
         for item in items:
             if item.get_closest_marker("gpu"):
