@@ -1,6 +1,6 @@
 """Causal attention over paged keys and values, for one sequence or a ragged batch."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -13,7 +13,7 @@ from mir_graph.graph.tensor import Constraint, HostArray, widen
 from mir_graph.ops.kv import check_pools
 
 MAX_DIM = 256
-_QUERIES_AT_ONCE = 256  # bounds the score matrix of the NumPy definition
+QUERIES_AT_ONCE = 256  # bounds the score matrix of the NumPy definition
 
 
 class SplitKV(BaseModel):
@@ -85,8 +85,8 @@ class Attention(Op):
         """Fills the output `rows`, whose queries are the last tokens of a sequence of `length`."""
         page_count, page_slots, kv_heads, _ = a.key_pages.shape
         reach = a.window or INT32_MAX
-        for first in range(rows.start, rows.stop, _QUERIES_AT_ONCE):
-            part = slice(first, min(first + _QUERIES_AT_ONCE, rows.stop))
+        for first in range(rows.start, rows.stop, QUERIES_AT_ONCE):
+            part = slice(first, min(first + QUERIES_AT_ONCE, rows.stop))
             own = np.arange(part.start, part.stop) + (length - rows.stop)
             positions = np.arange(max(0, own[0] - reach + 1), own[-1] + 1)
             pages = table[positions // page_slots]
@@ -177,10 +177,15 @@ class BatchedAttention(Attention):
         return self._cost(t, values, evaluate(t.lengths.rows, values), length)
 
 
-def _defaults(fields: dict[str, object], query: Tensor) -> dict[str, object]:
-    if fields["scale"] is None and isinstance(query, Tensor):
-        dim = query.shape[-1]
-        fields["scale"] = dim**-0.5 if isinstance(dim, int) else 1.0
+def default_scale(scale: Real | None, query: Tensor) -> Real:
+    if scale is not None:
+        return scale
+    dim = query.shape[-1] if isinstance(query, Tensor) else None  # the op refuses a bad query
+    return float(dim**-0.5) if isinstance(dim, int) else 1.0
+
+
+def _defaults(fields: dict[str, Any], query: Tensor) -> dict[str, Any]:
+    fields["scale"] = default_scale(fields["scale"], query)
     fields["split"] = fields["split"] or SplitKV()
     return fields
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from mir_graph.graph.expr import Expr, ceil_div, maximum, minimum
 from mir_graph.graph.graph import INT32_MAX
-from mir_graph.graph.op import Operands
 from mir_graph.ops.attention import Attention, BatchedAttention
 from mir_graph.planner.context import Context, Group
 from mir_graph.planner.kernels import tuning
@@ -48,9 +47,8 @@ class Policy(NamedTuple):
     budget: int  # the most work items that split tiles make
 
 
-def _tiling(context: Context, t: Operands, chunks: bool) -> Tiling:
-    element = 1 if t.key_pages.dtype == "fp8" else 2
-    dims = t.key_pages.dim(3), t.value_pages.dim(3)
+def tiling_of(context: Context, dims: tuple[int, int], element: int, chunks: bool) -> Tiling:
+    """For keys and values of `dims`, at `element` bytes each, and for many queries or few."""
     key_bytes, value_bytes = (-(-dim * element // 32) * 32 for dim in dims)
     token_bytes = key_bytes + value_bytes + 36
     partial_bytes = 4 * value_bytes // element + 16
@@ -125,7 +123,8 @@ def choose(context: Context, group: Group) -> list[Launch]:
     batched = isinstance(op, BatchedAttention)
     ragged = batched and t.query_starts is not None
     chunks = (ragged or not batched) and context.most(tokens) * per_kv_head > 128
-    tiling = _tiling(context, t, chunks)
+    element = 1 if t.key_pages.dtype == "fp8" else 2
+    tiling = tiling_of(context, (key_dim, t.value_pages.dim(3)), element, chunks)
     policy = _policy(context, op, tiling, kv_heads)
 
     if ragged:
