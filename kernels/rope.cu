@@ -1,6 +1,7 @@
 // Rotates query[tokens, QUERY_HEADS, DIM] into `out`, pairing dim i with i + DIM / 2. With KV_HEADS
 // above zero it also rotates `keys`, and stores them and `values` in slots[token] of the page
-// pools. With NORM, queries and keys first get an RMS norm over each head.
+// pools. With NORM, queries and keys first get an RMS norm over each head. A token has AXES
+// positions; where that is more than one, frequency i reads the one that axes[i] names.
 // The grid's x strides over tokens, and its y covers the heads. A warp takes HEADS_PER_WARP heads,
 // which share the angles. Positions and slots are read before the wait: the planner puts a plain
 // edge after their writer.
@@ -9,20 +10,22 @@
 constexpr int HALF = DIM / 2, ROUNDS = ceil_div(HALF, 32);
 
 extern "C" __global__ __launch_bounds__(THREADS) void rope(
-    const bf16* query, bf16* out, const int* positions, const float* frequencies, float factor,
-    const bf16* query_norm, const bf16* key_norm, float epsilon, const bf16* keys, const bf16* values,
-    void* key_pages, void* value_pages, const int* slots, int slot_count,
+    const bf16* query, bf16* out, const int* positions, const float* frequencies, const int* axes,
+    float factor, const bf16* query_norm, const bf16* key_norm, float epsilon, const bf16* keys,
+    const bf16* values, void* key_pages, void* value_pages, const int* slots, int slot_count,
     float key_scale, float value_scale, const int* count, int tokens) {
   let_next_kernel_start();
   tokens = live_count(count, tokens);
   const int lane = threadIdx.x % 32;
   const int first_head = (blockIdx.y * THREADS + threadIdx.x) / 32 * HEADS_PER_WARP;
   for (size_t token = blockIdx.x; token < tokens; token += gridDim.x) {
-    const int position = positions[token], slot = KV_HEADS ? slots[token] : 0;
+    const int slot = KV_HEADS ? slots[token] : 0;
     Rotation rotations[ROUNDS];
 #pragma unroll
-    for (int r = 0; r < ROUNDS; r++)
-      rotations[r] = rotation(position, frequencies[min(32 * r + lane, HALF - 1)], factor);
+    for (int r = 0; r < ROUNDS; r++) {
+      const int i = min(32 * r + lane, HALF - 1), axis = AXES > 1 ? max(0, min(axes[i], AXES - 1)) : 0;
+      rotations[r] = rotation(positions[token * AXES + axis], frequencies[i], factor);
+    }
     wait_for_inputs();
 
     // Heads are numbered through the queries, the keys and the values.

@@ -5,15 +5,19 @@ from mir_graph.ops.attention import SplitKV, batched_attention, paged_attention
 from mir_graph.ops.custom import CustomOp
 from mir_graph.ops.elementwise import add, gated_activation
 from mir_graph.ops.experts import expert_gated, expert_pair, expert_reduce
+from mir_graph.ops.gelu import gelu
 from mir_graph.ops.grouped import grouped_gemm
 from mir_graph.ops.kv import kv_scatter, kv_store
+from mir_graph.ops.layer_norm import layer_norm
 from mir_graph.ops.lookup import embedding
 from mir_graph.ops.norm import rms_norm
 from mir_graph.ops.packed import MXFP4, Affine
 from mir_graph.ops.projection import linear
-from mir_graph.ops.rotary import rope
+from mir_graph.ops.rotary import rope, spatial_rope
 from mir_graph.ops.router import route
+from mir_graph.ops.rows import merge_rows, weighted_rows
 from mir_graph.ops.sample import argmax
+from mir_graph.ops.vision_attention import vision_attention
 
 __all__ = [
     "MXFP4",
@@ -28,12 +32,18 @@ __all__ = [
     "expert_pair",
     "expert_reduce",
     "gated_activation",
+    "gelu",
     "grouped_gemm",
     "kv_scatter",
     "kv_store",
+    "layer_norm",
     "linear",
+    "merge_rows",
     "paged_attention",
     "rms_norm",
     "rope",
     "route",
+    "spatial_rope",
+    "vision_attention",
+    "weighted_rows",
 ]

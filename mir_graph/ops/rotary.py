@@ -1,4 +1,4 @@
-"""Rotary position embedding."""
+"""Rotary position embeddings: along a text, and over the two axes of an image."""
 
 from typing import Literal
 
@@ -6,10 +6,11 @@ import numpy as np
 
 from mir_graph.graph.expr import Real
 from mir_graph.graph.graph import Tensor, apply
-from mir_graph.graph.op import Input, Op, Operands, Result, Shapes
+from mir_graph.graph.op import Input, Op, Operands, OptionalInput, Result, Shapes
 from mir_graph.graph.tensor import widen
 
 MAX_DIM = 256
+Layout = Literal["per_axis", "half_split"]
 
 
 class Rope(Op):
@@ -18,6 +19,7 @@ class Rope(Op):
     x: Input
     positions: Input
     frequencies: Input
+    axes: OptionalInput = None
     out: Result
     factor: Real = 1.0
 
@@ -26,20 +28,76 @@ class Rope(Op):
         dim = t.x.dim(2)
         if dim % 2 or dim > MAX_DIM:
             self.refuse(f"x ({t.x.name}) needs an even head dim of at most {MAX_DIM}, not {dim}")
-        self.expect(t, "positions", "int32", (t.x.rows,))
+        self.expect(t, "positions", "int32", (t.x.rows, None) if t.axes else (t.x.rows,))
+        self.expect(t, "axes", "int32", (dim // 2,))
         self.expect(t, "frequencies", "float32", (dim // 2,))
         return {"out": (t.x.shape, "bf16")}
 
     def run(self, a: Operands) -> None:
-        angles = a.positions.astype(np.float32)[:, None, None] * a.frequencies
+        positions = (
+            a.positions[:, None] if a.axes is None else a.positions.take(a.axes, 1, mode="clip")
+        )
+        angles = positions.astype(np.float32)[:, None] * a.frequencies
         cos, sin = np.cos(angles) * a.factor, np.sin(angles) * a.factor
         first, second = np.split(widen(a.x), 2, axis=-1)
         a.out[...] = np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def rope(x: Tensor, positions: Tensor, frequencies: Tensor, *, factor: Real = 1.0) -> Tensor:
+class SpatialRope(Op):
+    POSITIVE = ("theta",)
+    kind: Literal["spatial_rope"] = "spatial_rope"
+    x: Input
+    positions: Input
+    out: Result
+    theta: Real
+    layout: Layout
+
+    def shapes(self, t: Operands) -> Shapes:
+        self.expect(t, "x", "bf16", (None, None, None))
+        dim = t.x.dim(2)
+        if dim % 4 or dim > MAX_DIM:
+            self.refuse(
+                f"x ({t.x.name}) needs a head dim of 4 to {MAX_DIM} in steps of 4, not {dim}"
+            )
+        self.expect(t, "positions", "uint32", (t.x.rows, 2))
+        return {"out": (t.x.shape, "bf16")}
+
+    def run(self, a: Operands) -> None:
+        tokens, heads, dim = a.x.shape
+        frequencies = (a.theta ** (-4 * np.arange(dim // 4) / dim)).astype(np.float32)
+        angles = a.positions.astype(np.float32)[:, None, :, None] * frequencies
+        cos, sin = np.cos(angles), np.sin(angles)
+        # A head is [image axis, side of the pair, i], or has the first two the other way round.
+        side = 3 if self.layout == "per_axis" else 2
+        first, second = np.moveaxis(widen(a.x).reshape(tokens, heads, 2, 2, dim // 4), side, 0)
+        rotated = np.stack([first * cos - second * sin, second * cos + first * sin], side)
+        a.out[...] = rotated.reshape(a.out.shape)
+
+
+def rope(
+    x: Tensor,
+    positions: Tensor,
+    frequencies: Tensor,
+    *,
+    axes: Tensor | None = None,
+    factor: Real = 1.0,
+) -> Tensor:
     """Rotates dims `i` and `i + D/2` of bf16 `x[tokens, heads, D]`, and scales them by `factor`.
 
-    The angle is int32 `positions[token]` times float32 `frequencies[i]`.
+    The angle is int32 `positions[token]` times float32 `frequencies[i]`. With int32 `axes[D/2]`,
+    a token has several positions, and frequency `i` reads `positions[token, axes[i]]`. An axis out
+    of range reads the nearest one.
     """
-    return apply(Rope, x=x, positions=positions, frequencies=frequencies, factor=factor)[0]
+    return apply(Rope, **locals())[0]
+
+
+def spatial_rope(
+    x: Tensor, positions: Tensor, *, theta: Real = 10000.0, layout: Layout = "per_axis"
+) -> Tensor:
+    """Rotates bf16 `x[tokens, heads, D]` by uint32 `positions[tokens, 2]` in an image.
+
+    For axis `c` and `i < D/4`, the angle is `positions[token, c] * theta**(-4i/D)`. It turns dim
+    `c*D/2 + i` with that `+ D/4` in the layout `"per_axis"`, and dim `c*D/4 + i` with that `+ D/2`
+    in `"half_split"`.
+    """
+    return apply(SpatialRope, **locals())[0]

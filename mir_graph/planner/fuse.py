@@ -73,6 +73,7 @@ def rotate_and_store(context: Context, groups: Groups) -> Iterator[Proposal]:
             if isinstance(flow.ops[other], Rope) and other != key and len(groups[other].ops) == 1
             if (flow.operands[other].frequencies, flow.operands[other].factor)
             == (keys.frequencies, keys.factor)
+            if flow.operands[other].axes == keys.axes
         ]
         if not twins or t.keys.shape != t.values.shape or len(groups[key].ops) > 1:
             continue
@@ -89,7 +90,10 @@ def store_from_projection(context: Context, groups: Groups) -> Iterator[Proposal
     """For one token: RoPE and the KV store, into the projections of queries, keys and values."""
     for index, store in enumerate(context.flow.ops):
         if isinstance(store, KVScatter) and len(groups[index].ops) == 3:
-            projected = [*(rope.x for rope in context.members(groups[index], Rope)), store.values]
+            ropes = context.members(groups[index], Rope)
+            if any(rope.axes for rope in ropes):  # that kernel reads one position a token
+                continue
+            projected = [*(rope.x for rope in ropes), store.values]
             ops = _only(context, groups, projected)
             if ops and takes_one_token(context, groups[ops[0]]):
                 yield Proposal([*ops, index], projected)

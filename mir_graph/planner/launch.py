@@ -28,13 +28,17 @@ class Pointer:
 
 @dataclass(frozen=True, slots=True)
 class TensorMap:
-    """A TMA descriptor of a bf16 matrix, for swizzled boxes of `box_rows` x 64."""
+    """A TMA descriptor of a bf16 matrix, for swizzled boxes of `box_rows` x 64.
+
+    With `heads`, it is of `[rows, heads, columns / heads]`, and a box stays within one head.
+    """
 
     buffer: str
     columns: int
     box_rows: int
     early: bool = False
     access: Literal["read"] = "read"
+    heads: int = 0
     kind: Literal["tensor_map"] = "tensor_map"
 
 

@@ -29,17 +29,21 @@ def size_of(argument: Argument) -> int:
 
 
 @lru_cache(maxsize=8192)
-def _tensor_map(address: int, rows: int, columns: int, box_rows: int) -> bytes:
+def _tensor_map(address: int, rows: int, columns: int, box_rows: int, heads: int) -> bytes:
     wide, narrow = cu.cuuint64_t, cu.cuuint32_t
+    sizes, strides, box = [columns, rows], [2 * columns], [64, box_rows]
+    if heads:
+        dim = columns // heads
+        sizes, strides, box = [dim, heads, rows], [2 * dim, 2 * columns], [64, 1, box_rows]
     encoded = check(
         cu.cuTensorMapEncodeTiled(
             cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-            2,
+            len(sizes),
             address,
-            [wide(columns), wide(rows)],
-            [wide(2 * columns)],
-            [narrow(64), narrow(box_rows)],
-            [narrow(1), narrow(1)],
+            [wide(size) for size in sizes],
+            [wide(stride) for stride in strides],
+            [narrow(size) for size in box],
+            [narrow(1) for _ in box],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
@@ -107,7 +111,9 @@ class Parameters:
             struct.pack_into("<Q", self._bytes, offset, value.address)
         elif isinstance(argument, TensorMap):
             if rows := value.nbytes // (2 * argument.columns):  # without rows the node is disabled
-                encoded = _tensor_map(value.address, rows, argument.columns, argument.box_rows)
+                encoded = _tensor_map(
+                    value.address, rows, argument.columns, argument.box_rows, argument.heads
+                )
                 self._bytes[offset : offset + 128] = encoded
         elif (count := len(value)) <= argument.words:
             struct.pack_into(f"<Qi{count}i", self._bytes, offset, 0, count, *value)

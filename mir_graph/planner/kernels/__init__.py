@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from mir_graph.planner.context import Context, Group
-from mir_graph.planner.kernels import attention, experts, projection, rowwise, step
+from mir_graph.planner.kernels import attention, experts, projection, rowwise, step, vision
 from mir_graph.planner.launch import Launch
 
 # By the kind of a group's anchor. Launches come in the order that they run.
@@ -25,4 +25,10 @@ CHOOSERS: dict[str, Callable[[Context, Group], list[Launch]]] = {
     "begin_step": step.begin_step,
     "seen_tokens": step.seen_tokens,
     "sample": step.sample,
+    "vision_attention": vision.attention,
+    "spatial_rope": vision.spatial_rope,
+    "layer_norm": vision.layer_norm,
+    "gelu": vision.unary,
+    "merge_rows": vision.unary,
+    "weighted_rows": vision.weighted_rows,
 }

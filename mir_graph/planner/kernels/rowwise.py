@@ -113,6 +113,7 @@ def rope(context: Context, group: Group) -> list[Launch]:
         "out": write(query.out),
         "positions": read(query.positions, early=True),
         "frequencies": read(query.frequencies, early=True),
+        "axes": read(query.axes, early=True),
         "factor": real(query.factor),
         "query_norm": read(query_norm.weight if query_norm else None),
         "key_norm": read(key_norm.weight if key_norm else None),
@@ -131,6 +132,7 @@ def rope(context: Context, group: Group) -> list[Launch]:
         QUERY_HEADS=x.dim(1),
         KV_HEADS=kv_heads,
         DIM=x.dim(2),
+        AXES=context.flow.tensors[query.positions].width,
         NORM=bool(norms),
         FP8=pool is not None and pool.dtype == "fp8",
     )
