@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +15,8 @@ from mir_graph.models.config import DecoderConfig
 from mir_graph.models.families import parse_config
 from mir_graph.models.limits import Limits
 from mir_graph.models.stored import as_stored
+from mir_graph.models.typos import refuse_config_typos, refuse_unknown
+from mir_graph.ops.attention import SplitKV
 
 FORMAT, VERSION = "mir-graph-plan-request", 1
 
@@ -51,6 +52,10 @@ class Source:
             raise UsageError(describe(error)) from None
 
 
+def _without_nulls(section: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if value is not None}
+
+
 def read_request(path: Path) -> Source:
     raw = read_json(path)
     if raw.get("format") != FORMAT:
@@ -63,19 +68,21 @@ def read_request(path: Path) -> Source:
             f"{path} has version {raw.get('version')!r}, and this release reads version {VERSION}."
         )
     try:
-        request = PlanRequest.model_validate(raw)
+        refuse_unknown(raw, PlanRequest.model_fields)
+        refuse_unknown(limits := raw.get("limits"), Limits.model_fields)
+        if isinstance(limits, dict):
+            refuse_unknown(limits.get("split_kv"), SplitKV.model_fields)
+            raw["limits"] = _without_nulls(limits)
+        request = PlanRequest.model_validate(_without_nulls(raw))
+        config = parse_config(request.config, str(path))
+        refuse_config_typos(request.config, config)
     except GraphError as error:
         raise CheckpointError(f"{path}: {error}.") from None
     except ValidationError as error:
-        known = [*PlanRequest.model_fields, *Limits.model_fields]
-        unknown = [str(e["loc"][-1]) for e in error.errors() if e["type"] == "extra_forbidden"]
-        for key in unknown:
-            close = get_close_matches(key, known, 1)
-            hint = f"Did you mean {close[0]}?" if close else "Remove it."
-            raise CheckpointError(f"{path}: the key {key} is unknown. {hint}") from None
         raise CheckpointError(f"{path}: {describe(error)}.") from None
+    except ValueError as error:
+        raise CheckpointError(f"{path}: {error}") from None
     settings = {key: getattr(request.limits, key) for key in request.limits.model_fields_set}
-    config = parse_config(request.config, str(path))
     return Source(request.name or path.stem, config, None, request.seed, settings)
 
 

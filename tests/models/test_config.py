@@ -7,7 +7,7 @@ import pytest
 from mir_graph.errors import CheckpointError
 from mir_graph.models.config import DecoderConfig
 from mir_graph.models.families import parse_config
-from tests.tiny import FIXTURES, TINY
+from tests.tiny import FIXTURES, MLX, TINY
 
 RECORDED = json.loads((FIXTURES / "configs.json").read_text())
 LLAMA = TINY["llama"]
@@ -114,10 +114,15 @@ def test_fuzzed_configs_are_usable_or_refused():
     chance, refused = random.Random(0), 0
     junk = [None, True, 0, -1, 1, 7, 0.5, 1e-300, 1e300, 10**400, float("nan"), "", "x", [], [[]]]
     junk += [{}, {"type": []}, {"type": "yarn"}]
+    junk += [AFFINE, {"bits": []}, {"mode": {}}, {"quant_method": "mxfp4"}]
+    optional = ["text_config", "rope_parameters", "quantization", "num_experts"]
+    configs = [case["config"] for case in RECORDED.values()] + list(TINY.values())
+    configs += [json.loads((FIXTURES / name / "config.json").read_text()) for name in MLX]
     for _ in range(3000):
-        raw = json.loads(json.dumps(chance.choice(list(RECORDED.values()))["config"]))
-        target = chance.choice([raw, raw.get("rope_scaling") or raw])
-        target[chance.choice([*target, "text_config", "rope_parameters"])] = chance.choice(junk)
+        raw = json.loads(json.dumps(chance.choice(configs)))
+        sections = [raw, *(value for value in raw.values() if isinstance(value, dict))]
+        target = chance.choice(sections)
+        target[chance.choice([*target, *optional])] = chance.choice(junk)
         try:
             config = parse_config(raw)
         except CheckpointError:

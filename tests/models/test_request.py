@@ -1,12 +1,18 @@
+import copy
 import json
+import random
 
 import pytest
 
 import mir_graph as mg
 from mir_graph.files import data_folder
+from mir_graph.models.decoder import step_graph
+from mir_graph.models.limits import Limits
 from mir_graph.models.request import find_source
 from tests.harness import assert_close
-from tests.tiny import TINY
+from tests.tiny import FIXTURES, TINY
+
+PACKED = {"quantization": {"bits": 3, "group_size": 32}}
 
 
 def write_request(folder, **changes):
@@ -22,9 +28,16 @@ def test_shipped_requests_are_found_from_any_folder(path, tmp_path, monkeypatch)
     assert find_source(f"plans/{path.name}").name == json.loads(path.read_text())["name"]
 
 
-def test_random_weights_follow_the_seed_alike_on_every_backend(backend, tmp_path):
+@pytest.mark.parametrize(
+    "config",
+    [TINY["qwen2"], TINY["gpt_oss-mxfp4"], TINY["llama"] | PACKED, TINY["qwen3_moe"] | PACKED],
+    ids=["bf16", "mxfp4", "affine", "affine experts"],
+)
+def test_random_weights_follow_the_seed_alike_on_every_backend(backend, tmp_path, config):
     def logits(backend, seed):
-        with mg.load(write_request(tmp_path, seed=seed), backend=backend, max_batch=3) as model:
+        with mg.load(
+            write_request(tmp_path, seed=seed, config=config), backend=backend, max_batch=3
+        ) as model:
             assert (model.max_batch, model.max_context) == (3, 64)
             return model.step({model.sequence(): [1]}).logits.numpy()
 
@@ -41,11 +54,48 @@ def test_random_weights_follow_the_seed_alike_on_every_backend(backend, tmp_path
         ({"limits": {"max_batch": 0}}, "max_batch"),
         ({"limits": {"split_kv": {"partition_tokens": -1}}}, "partition_tokens"),
         ({"config": {"model_type": "gpt2"}}, "gpt2"),
+        ({"config": {"model_type": "llama", "hiden_size": 64}}, "Did you mean hidden_size"),
+        ({"config": TINY["qwen2"] | {"quantisation": {"bits": 4}}}, "Did you mean quantization"),
+        (
+            {
+                "config": TINY["qwen3"]
+                | {"quantization": {"bits": 4, "group_size": 32, "lm_haed": False}}
+            },
+            "Did you mean lm_head",
+        ),
+        ({"limits": {"split_kv": {"partition_token": 16}}}, "Did you mean partition_tokens"),
     ],
 )
 def test_a_bad_request_is_refused(tmp_path, changes, message):
     with pytest.raises(mg.CheckpointError, match=message):
         mg.load(write_request(tmp_path, **changes), backend="reference")
+
+
+def test_a_pasted_config_and_null_limits_are_accepted(tmp_path):
+    pasted = json.loads((FIXTURES / "mlx-gpt_oss/config.json").read_text())
+    pasted |= {"experts_per_token": 4, "torch_dtype": "bfloat16", "attention_dropout": 0.0}
+    source = find_source(
+        write_request(tmp_path, config=pasted, limits={"max_batch": None}, seed=None)
+    )
+    assert (source.limits().max_batch, source.seed) == (Limits().max_batch, 0)
+
+
+def test_fuzzed_requests_are_planned_or_refused(tmp_path):
+    chance, refused = random.Random(0), 0
+    junk = [None, True, 0, -1, 1, 3, 2**31, 0.5, 10**400, float("nan"), "", "x", [], {}, {"a": 1}]
+    for _ in range(300):
+        config = copy.deepcopy(chance.choice(list(TINY.values())) | chance.choice([{}, PACKED]))
+        limits = {"max_batch": 2, "max_context": 64, "split_kv": {"partition_tokens": 16}}
+        request = {"config": config, "limits": limits, "seed": 1, "name": "", "version": 1}
+        target = chance.choice([request, config, limits, limits["split_kv"]])
+        keys = [*Limits.model_fields] if target is limits else [*target, "self"]
+        target[chance.choice(keys)] = chance.choice(junk)
+        try:
+            source = find_source(write_request(tmp_path, **request))
+            assert mg.plan(step_graph(source.config, source.limits(), False), device="h100").nodes
+        except mg.MirGraphError:
+            refused += 1
+    assert 150 < refused < 300
 
 
 @pytest.mark.parametrize(
