@@ -1,4 +1,4 @@
-"""Run transformers as the oracle. Only `run` and `forward` need the `oracle` extra."""
+"""Run transformers as the oracle. Running it needs the `oracle` extra."""
 
 import json
 import re
@@ -49,6 +49,37 @@ def forward(folder, tokens, dtype="float32", kv_dtype="bf16", device="cpu"):
     with torch.no_grad():
         logits = model.to(device)(ids, past_key_values=cache, use_cache=True).logits
     return logits[0].float().cpu().numpy()
+
+
+def clearly_routed(folder, tokens, choices=16):
+    """`tokens`, each replaced by the id near it whose experts win by the widest margin.
+
+    In a tiny model, one near tie that rounding decides differently spoils all later positions.
+    """
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    if "num_experts_per_tok" not in read_json(Path(folder) / "config.json"):
+        return tokens
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    k, margins, chosen = model.config.num_experts_per_tok, [], []
+
+    def note_margin(router, inputs, _):
+        last = inputs[0].reshape(choices, len(chosen) + 1, -1)[:, -1]
+        logits = torch.nn.functional.linear(last, router.weight, getattr(router, "bias", None))
+        best = logits.topk(k + 1).values
+        margins.append(best[:, k - 1] - best[:, k])
+
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(note_margin)
+    for token in tokens:
+        ids = [(int(token) + step) % model.config.vocab_size for step in range(choices)]
+        margins.clear()
+        with torch.no_grad():
+            model(torch.tensor([[*chosen, id_] for id_ in ids]))
+        chosen.append(ids[torch.stack(margins).amin(0).argmax()])
+    return chosen
 
 
 def slice_checkpoint(source, target, layers, vocab):

@@ -82,8 +82,11 @@ class Spellings:
             if head in self._weights:  # of two tied tensors, some writers keep this one
                 return _Place(head)
         name = self._rooted(name)
-        present = (place for place in self._places(name) if place.name.format(0) in self._weights)
-        return next(present, _Place(name))
+        for place in self._places(name):
+            # Two experts, so that an error can name the first when only it is missing.
+            if any(place.name.format(expert) in self._weights for expert in (0, 1)):
+                return place
+        return _Place(name)
 
     def _rooted(self, name: str) -> str:
         if name.startswith("model."):

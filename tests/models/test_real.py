@@ -13,8 +13,9 @@ import mir_graph as mg
 from mir_graph.checkpoint import locate
 from mir_graph.files import data_folder
 from tests import transformers_oracle
-from tests.models.test_accuracy import check_every_path
-from tests.tiny import SMOLLM2, oracle
+from tests.models.test_accuracy import check_every_path, logits_in_pieces
+from tests.oracle import Oracle
+from tests.tiny import GRANITE, SMOLLM2, oracle
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +37,32 @@ def test_smollm2_answers(smollm2):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "Paris" in done.stdout
     assert "tok/s" in done.stderr
+
+
+@pytest.mark.skipif(
+    "MIR_GRAPH_LARGE_TESTS" not in os.environ,
+    reason="2.7 GB and minutes: set MIR_GRAPH_LARGE_TESTS",
+)
+def test_granite_meets_the_accuracy_rule_and_answers(backend):
+    with mg.load(GRANITE, backend=backend, max_context=256) as model:
+        truth = oracle("granite")
+        sizes = [len(truth.tokens) - 32] + [1] * 32
+        truth.check(logits_in_pieces(model, np.array(truth.tokens), sizes))
+        answer = model.generate("What is the capital of France?", max_tokens=10)
+        assert "Paris" in "".join(new.text for new in answer)
+
+
+@pytest.mark.gpu
+def test_smollm2_at_three_bits_agrees_with_the_reference(gpu_backend):
+    """SMOLLM2_3BIT names the result of `mlx_lm.convert --hf-path ... -q --q-bits 3`."""
+    folder = os.environ.get("SMOLLM2_3BIT") or pytest.skip("needs a folder in SMOLLM2_3BIT")
+    truth = oracle("smollm2-3bit")
+    with mg.load(folder, backend="reference", max_context=128) as model:
+        expected = logits_in_pieces(model, np.array(truth.tokens), [len(truth.tokens)])
+    truth.check(expected)
+    with mg.load(folder, backend=gpu_backend, max_context=128) as model:
+        check_every_path(model, truth)
+        check_every_path(model, Oracle(truth.tokens, expected, truth.bf16_errors))
 
 
 @pytest.mark.gpu
