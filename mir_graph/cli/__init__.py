@@ -8,6 +8,7 @@ from mir_graph.cli.bench import bench
 from mir_graph.cli.doctor import doctor
 from mir_graph.cli.generate import generate
 from mir_graph.cli.inspect import inspect, profile
+from mir_graph.cli.quantize import quantize
 from mir_graph.cli.verify import verify
 from mir_graph.errors import MirGraphError
 from mir_graph.text import printable
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, bench, inspect, profile, verify, doctor):
+for command in (generate, bench, quantize, inspect, profile, verify, doctor):
     app.command()(command)
 
 
