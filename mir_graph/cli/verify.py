@@ -7,7 +7,6 @@ import typer
 
 import mir_graph as mg
 from mir_graph.cli import options
-from mir_graph.text import printable
 
 
 def _arrays(path: Path) -> dict[str, Any]:
@@ -40,5 +39,5 @@ def verify(
     result = mg.testing.verify(
         model, steps=steps, seed=seed, backend=backend, inputs=data, **limits
     )
-    print("\n".join(map(printable, str(result).split("\n"))))
+    print(result)
     raise typer.Exit(0 if result else 1)

@@ -10,6 +10,13 @@ _LONGEST_PERIOD = 128
 _ALIKE = "ops", "kernel", "constants", "grid", "enabled", "bytes", "flops"
 
 
+def _follows_on(first: Sequence[Data], second: Sequence[Data]) -> bool:
+    """Whether these are layers, and neither alike siblings nor the stages of one op."""
+    sources = {index for node in second for index in node["reads_from"]}
+    chained = any(node["index"] in sources for node in first)
+    return chained and first[0]["tensors"].keys() != second[0]["tensors"].keys()
+
+
 def find_repeats(nodes: Sequence[Data]) -> list[Data]:
     """Each has the position in `nodes` of its `first`, the `period` in nodes, and a `count`."""
     known: dict[str, int] = {}
@@ -29,8 +36,9 @@ def find_repeats(nodes: Sequence[Data]) -> list[Data]:
         periods = range(1, min(_LONGEST_PERIOD, len(nodes) - first) + 1)
         period = max(periods, key=lambda p: (count(first, p) - 1) * p)
         times = count(first, period)
-        # Stages of one op, such as the sampler's, are alike but are no repeat of each other.
-        if times > 1 and nodes[first]["tensors"].keys() != nodes[first + period]["tensors"].keys():
+        if times > 1 and _follows_on(
+            nodes[first : first + period], nodes[first + period :][:period]
+        ):
             repeats.append({"first": first, "period": period, "count": times})
             first += period * times
         else:

@@ -11,13 +11,14 @@ def memory(subject: Subject, graph: str, values: Values) -> Data:
     plan, plans = subject.plans[graph], subject.plans.values()
     ranges = ranges_of(plan)
     uses = (use for op in plan.ops for use in op.tensors())
-    pools = [plan.tensors[n] for n in {name for field, name, _ in uses if field.endswith("_pages")}]
+    paged = {name for field, name, _ in uses if field.endswith("_pages")}
+    pools = [plan.tensors[name] for name in paged]
 
     def held(role: str) -> int:
         specs = [spec for spec in plan.tensors.values() if spec.role == role]
         if role == "output" and subject.is_model:
             return sum(spec.bytes_at(values) for spec in specs)
-        return sum(spec.largest_bytes(ranges) for spec in specs if spec not in pools)
+        return sum(spec.largest_bytes(ranges) for spec in specs if spec.name not in paged)
 
     parts = {
         "weight_bytes": held("weight"),

@@ -9,9 +9,11 @@ from mir_graph.decode.model import Model
 from mir_graph.decode.sampling import Sampling
 from mir_graph.decode.sequence import Sequence
 from mir_graph.models.limits import PAGE_SLOTS
+from mir_graph.planner.costs import cost_of
 from mir_graph.testing.inputs import draw
 
 LONGEST_PROMPT = 600  # past the length from which attention splits a context
+_NUMPY_PROMPT_FLOPS = 2e10
 
 
 def _sampling(rng: np.random.Generator) -> Sampling:
@@ -36,11 +38,17 @@ class Traffic:
         """Takes a step at each turn: of each regime of the prompt graph, between decode steps."""
         plans, rng = self._model.plans, self._rng
         prompts = [r for r in plans["chunks"].regimes if r.low <= LONGEST_PROMPT]
+        longest = LONGEST_PROMPT
+        if self._model.backend != "cuda":  # NumPy is slow, so a large model gets short prompts
+            plan = plans["decode"]
+            usual = {variable.name: variable.initial for variable in plan.variables}
+            token_flops = cost_of(plan, range(len(plan.ops)), usual).flops
+            longest = min(longest, int(_NUMPY_PROMPT_FLOPS / token_flops))
         batches = cycle(plans["decode"].regimes)
         while True:
             for index in rng.permutation(len(prompts)):
                 regime = prompts[index]
-                tokens = draw(rng, regime.low, min(regime.high, LONGEST_PROMPT))
+                tokens = draw(rng, regime.low, min(regime.high, max(regime.low, longest)))
                 self._step(draw(rng, 1, min(tokens - 1, self._most_open)), tokens)
                 yield
                 regime = next(batches)

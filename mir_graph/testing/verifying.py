@@ -25,8 +25,10 @@ from mir_graph.testing.faults import Fault, FaultFound
 from mir_graph.testing.inputs import made_up, walk
 from mir_graph.testing.poison import Poisoner
 from mir_graph.testing.traffic import LONGEST_PROMPT, Traffic
+from mir_graph.text import printable
 
 Inputs = Mapping[str, Any] | Callable[[Values, np.random.Generator], Mapping[str, Any]]
+_FAULTS_SHOWN = 20
 
 
 @dataclass
@@ -45,7 +47,10 @@ class Verification:
         return not self.faults
 
     def __str__(self) -> str:
-        lines = [f"FAIL  {fault}" for fault in self.faults] or ["ok    the audit found no fault"]
+        lines = [f"FAIL  {fault}" for fault in self.faults[:_FAULTS_SHOWN]]
+        if (more := len(self.faults) - _FAULTS_SHOWN) > 0:
+            lines.append(f"FAIL  and {more} more")
+        lines = lines or ["ok    the audit found no fault"]
         if self and self.steps:
             lines += [
                 f"ok    replay equals the eager twin bit for bit: {self.steps} steps and "
@@ -53,7 +58,7 @@ class Verification:
                 f"ok    {self.comparisons:,} node results match their definitions, with a relative "
                 f"error of at most {self.worst_error:.2g}",
             ]
-        return "\n".join(lines + [f"note  {note}" for note in self.notes])
+        return "\n".join(map(printable, lines + [f"note  {note}" for note in self.notes]))
 
 
 @contextmanager

@@ -20,8 +20,8 @@ const fill = (id, ...children) =>
 const classes = (flags) => Object.keys(flags).filter((name) => flags[name]).join(" ");
 const table = (rows, kind = "") =>
   h("table", { class: kind }, rows.map((row) => h("tr", {}, row.map((cell) => h("td", {}, cell)))));
-const listing = (title, object) =>
-  Object.keys(object).length ? [h("h3", {}, title), table(Object.entries(object), "code")] : [];
+const listing = (title, object, kind = "") =>
+  Object.keys(object).length ? [h("h3", {}, title), table(Object.entries(object), `code ${kind}`)] : [];
 
 function scaled(number, unit = "B") {
   const power = Math.min(4, Math.floor(Math.log10(Math.max(1, number)) / 3));
@@ -179,7 +179,7 @@ function drawMemory({ memory: m }) {
   fill("memory", h("h2", {}, "Memory"),
     h("p", { class: m.fits ? "" : "warning" }, !m.fits && "Does not fit: ",
       `${scaled(m.total_bytes)} of ${scaled(m.device_bytes)}`,
-      m.kv_bytes > 0 && `; room for ${whole(m.kv_tokens_that_fit)} KV tokens`),
+      m.kv_bytes > 0 && `; ${scaled(m.kv_tokens_that_fit, "")} KV tokens fit`),
     h("div", { class: "stack" }, parts.map(([, bytes, hue]) =>
       h("i", { style: `width:${100 * bytes / full}%;${paint(hue)}` }))),
     table(parts.map(([name, bytes, hue, note]) =>
@@ -203,7 +203,7 @@ function nodeDetails(row) {
     h("h2", {}, row.name), h("p", { style: "margin-bottom:8px" }, row.reason),
     table(Object.entries(facts).filter(([, value]) => value)),
     ...listing("ARGUMENTS", Object.fromEntries(used)),
-    ...listing("TENSORS", row.tensors), ...listing("CONSTANTS", row.constants),
+    ...listing("TENSORS", row.tensors, "names"), ...listing("CONSTANTS", row.constants, "names"),
   ];
 }
 
@@ -215,7 +215,7 @@ function variableDetails({ bindings, variables, rows }, name) {
   return [
     h("h2", {}, name),
     h("p", { style: "margin-bottom:8px" }, `${range}Within this regime it can rebind ${count} node${count === 1 ? "" : "s"}.`),
-    table(lines, "code"),
+    table(lines, "code names"),
   ];
 }
 
