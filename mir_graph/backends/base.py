@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from mir_graph.errors import DeviceLostEarlierError
-from mir_graph.graph.tensor import NUMPY_TYPES, DType, HostArray
+from mir_graph.graph.tensor import ITEM_BYTES, DType, HostArray
 from mir_graph.planner.device import Device
 from mir_graph.planner.plan import Plan, Regime
 
@@ -58,7 +58,7 @@ class Buffer:
 
 
 def size_of(shape: Shape, dtype: DType) -> int:
-    return math.prod(shape) * NUMPY_TYPES[dtype].itemsize
+    return math.prod(shape) * ITEM_BYTES[dtype]
 
 
 class Event(Protocol):

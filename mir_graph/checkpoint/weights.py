@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -16,14 +15,15 @@ from safetensors import SafetensorError, safe_open
 from mir_graph.checkpoint.files import LFS_POINTER, refuse_lfs_pointer
 from mir_graph.checkpoint.shards import weight_files
 from mir_graph.errors import CheckpointError, UsageError
+from mir_graph.graph.tensor import numpy_type
 
 _LENGTH_BYTES = 8
-_DTYPES: dict[str, Any] = {
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-    "BOOL": np.bool_,
+_DTYPES = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "BOOL": "bool",
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
     **{f"I{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
     **{f"U{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
@@ -62,7 +62,7 @@ class Weights(Mapping[str, NDArray[Any]]):
                 f"{stored.path}: the tensor {name} has the unsupported type {stored.dtype}. "
                 "Use a BF16, F16 or F32 checkpoint."
             )
-        dtype = np.dtype(_DTYPES[stored.dtype])
+        dtype = numpy_type(_DTYPES[stored.dtype])
         flat = np.frombuffer(stored.memory, dtype, math.prod(stored.shape), stored.offset)
         return flat.reshape(stored.shape)
 

@@ -1,10 +1,11 @@
 """The data that a graph is made of: tensors, step variables and constraints."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,15 +14,34 @@ from mir_graph.graph.expr import Expr, Int, Ranges, Values, bounds, evaluate
 DType = Literal["bf16", "fp8", "float16", "float32", "int32", "uint32", "uint8"]
 HostArray = NDArray[Any]
 
-NUMPY_TYPES: dict[str, np.dtype[Any]] = {
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "fp8": np.dtype(ml_dtypes.float8_e4m3fn),
-    "float16": np.dtype(np.float16),
-    "float32": np.dtype(np.float32),
-    "int32": np.dtype(np.int32),
-    "uint32": np.dtype(np.uint32),
-    "uint8": np.dtype(np.uint8),
-}
+ITEM_BYTES = {"bf16": 2, "fp8": 1, "float16": 2, "float32": 4, "int32": 4, "uint32": 4, "uint8": 1}
+
+
+@cache
+def numpy_type(name: str) -> np.dtype[Any]:
+    """ml_dtypes, which teaches NumPy these names, takes a second to load. Planning needs none."""
+    import ml_dtypes  # noqa: F401
+
+    return np.dtype({"bf16": "bfloat16", "fp8": "float8_e4m3fn"}.get(name, name))
+
+
+class _NumpyTypes(Mapping[str, np.dtype[Any]]):
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        if name not in ITEM_BYTES:
+            raise KeyError(name)
+        return numpy_type(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in ITEM_BYTES
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(ITEM_BYTES)
+
+    def __len__(self) -> int:
+        return len(ITEM_BYTES)
+
+
+NUMPY_TYPES = _NumpyTypes()
 
 # input      the caller's buffer; ops may update it in place, as they do KV pools
 # weight     the caller's buffer, constant while it is bound
@@ -56,14 +76,14 @@ class TensorSpec:
 
     @property
     def row_bytes(self) -> int:
-        return self.width * NUMPY_TYPES[self.dtype].itemsize
+        return self.width * ITEM_BYTES[self.dtype]
 
     @property
     def alignment(self) -> int:
         """Kernels read 32-bit types singly, and matrices and the others in up to 16 bytes."""
         if self.role == "weight" and len(self.shape) > 1:
             return 16
-        if NUMPY_TYPES[self.dtype].itemsize == 4:
+        if ITEM_BYTES[self.dtype] == 4:
             return 4
         return 16 if len(self.shape) == 1 else math.gcd(16, self.row_bytes)
 

@@ -10,13 +10,11 @@ from pydantic import ValidationError
 from mir_graph.checkpoint import Weights
 from mir_graph.errors import CheckpointError
 from mir_graph.graph.graph import describe
-from mir_graph.graph.tensor import NUMPY_TYPES
 from mir_graph.models.config import DecoderConfig
 from mir_graph.models.decoder import EMBEDDING, matrices
 from mir_graph.models.quantization import Packing, Quantization
 from mir_graph.models.spellings import Spellings
 
-_TYPE_NAMES = {dtype: name for name, dtype in NUMPY_TYPES.items()}
 _ROWS_AT_ONCE = 4096
 
 
@@ -66,7 +64,7 @@ def _packing(weights: Weights, spellings: Spellings, module: str, inputs: int) -
         "mode": mode,
         "bits": int(bits) if bits % 1 == 0 else bits,
         "group_size": int(group_size) if group_size % 1 == 0 else group_size,
-        "scale_dtype": _TYPE_NAMES.get(scales.dtype, str(scales.dtype)),
+        "scale_dtype": str(scales.dtype).replace("bfloat16", "bf16"),
     }
     try:
         return Packing.model_validate(found)

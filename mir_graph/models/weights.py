@@ -15,7 +15,7 @@ from mir_graph.models.random_weights import random_weights
 from mir_graph.models.request import Source
 from mir_graph.models.spellings import Spellings
 
-_FLOATS = [NUMPY_TYPES[name] for name in ("bf16", "float16", "float32")]
+_FLOATS = "bf16", "float16", "float32"
 _COPIED_AT_ONCE = 1 << 30  # bytes
 
 
@@ -40,7 +40,7 @@ def stored_views(
     spellings, views = Spellings(weights, config), {}
     for name, spec in specs.items():
         packed = spec.dtype == "uint32" or name.endswith((".scales", ".biases"))
-        types = [NUMPY_TYPES[spec.dtype]] if packed else _FLOATS
+        types = [NUMPY_TYPES[dtype] for dtype in ([spec.dtype] if packed else _FLOATS)]
         views[name] = spellings.views(name, spec.shape_at({}), types)
     return views
 

@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import pytest
@@ -36,6 +37,12 @@ def test_inspect_prints_the_fixed_keys_and_writes_each_file(tmp_path):
 def test_inspect_refuses_bad_options(tmp_path, options, message):
     with pytest.raises(mg.UsageError, match=message):
         invoke("inspect", write_request(tmp_path), *options)
+
+
+def test_inspect_leaves_the_slowest_import_alone(tmp_path):
+    code = "import sys, mir_graph as mg; mg.inspection.inspect(sys.argv[1]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code, write_request(tmp_path)])
+    assert b"ml_dtypes" not in loaded.split()
 
 
 def test_profile_writes_a_trace(backend, tmp_path):
