@@ -8,7 +8,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from tests.oracle import Oracle
 from tests.spellings import respell
@@ -19,6 +18,10 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 # Ids below 256 are bytes, and these follow. Every vocabulary has ids past the tokenizer's range.
 BOS, END_OF_TURN, START_OF_TURN = 256, 257, 258
+# The byte-level alphabet keeps printable bytes, and moves the others, in order, past 255.
+_MOVED = [*range(33), *range(127, 161), 173]
+BYTES = [chr(256 + _MOVED.index(byte) if byte in _MOVED else byte) for byte in range(256)]
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "<|turn|>{{ message.role }}: {{ message.content }}{{ eos_token }}"
@@ -359,18 +362,27 @@ def _experts(config):
     return shapes
 
 
+def tokenizer_file(pieces, **sections):
+    """The text of a tokenizer.json. The library's classes for building one vary by version."""
+    vocabulary = {piece: id_ for id_, piece in enumerate(pieces)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": []}
+    return json.dumps({"version": "1.0", "added_tokens": [], "model": model, **sections})
+
+
 def _write_tokenizer(folder):
-    # The byte-level alphabet keeps printable bytes, and moves the others, in order, past 255.
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    moved = (letter for letter in alphabet if ord(letter) > 255)
-    vocabulary = {chr(byte) if chr(byte) in alphabet else next(moved): byte for byte in range(256)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|bos|>", "<|end|>", "<|turn|>"])
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single="<|bos|> $A", special_tokens=[("<|bos|>", BOS)]
-    )
-    tokenizer.save(str(folder / "tokenizer.json"))
+    specials = {"<|bos|>": BOS, "<|end|>": END_OF_TURN, "<|turn|>": START_OF_TURN}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [
+        {"id": id_, "content": text, "special": True, **flags} for text, id_ in specials.items()
+    ]
+    first, second = ({"Sequence": {"id": part, "type_id": 0}} for part in "AB")
+    add_bos = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "<|bos|>", "type_id": 0}}, first],
+        "pair": [first, second],
+        "special_tokens": {"<|bos|>": {"id": "<|bos|>", "ids": [BOS], "tokens": ["<|bos|>"]}},
+    }
+    sections = {"pre_tokenizer": BYTE_LEVEL, "decoder": BYTE_LEVEL, "post_processor": add_bos}
+    (folder / "tokenizer.json").write_text(tokenizer_file(BYTES, added_tokens=added, **sections))
     settings = {"bos_token": "<|bos|>", "eos_token": "<|end|>", "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))

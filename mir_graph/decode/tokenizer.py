@@ -29,11 +29,11 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._template_source is not None
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of raw text, with the tokens that the tokenizer adds itself, such as BOS."""
-        return self._encode(text, add_special_tokens=True)
+        return self._encode(text, add_special_tokens)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of a conversation, up to where the assistant's answer begins."""
         if not (isinstance(messages, Sequence) and messages and all(map(_is_message, messages))):
             raise UsageError(
@@ -93,18 +93,31 @@ def _load_backend(path: Path) -> Any:
     text = read_text(path, MAX_TOKENIZER_BYTES)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
+        # Fine-tuning tools save these settings, which would cut or pad prompts without a word.
+        if hasattr(backend, "compile"):  # from tokenizers 1.0
+            backend.truncation = backend.padding = None
+            return backend.compile()
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
     except Exception as error:  # The library raises nothing narrower.
         raise CheckpointError(f"{path} is damaged ({error}). Download it again.") from None
-    # Fine-tuning tools save these settings, which would cut or pad prompts without a word.
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
 
 
 def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and all(
-        isinstance(message.get(key), str) for key in ("role", "content")
-    )
+    if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
+        return False
+    content = message.get("content")
+    if isinstance(content, list):
+        return bool(content) and all(map(_is_part, content))
+    return isinstance(content, str)
+
+
+def _is_part(part: object) -> bool:
+    if not isinstance(part, Mapping):
+        return False
+    kind = part.get("type")
+    return kind == "image" or (kind == "text" and isinstance(part.get("text"), str))
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

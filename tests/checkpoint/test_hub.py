@@ -1,15 +1,18 @@
 import hashlib
+import importlib
 import subprocess
 import sys
 from pathlib import Path
 
-import httpx
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, get_session
 
 from mir_graph.checkpoint import locate
 from mir_graph.errors import CheckpointError
 from tests.tiny import write_tiny
+
+# The library under the hub's client: httpx, or httpx2 from huggingface_hub 2.
+httpx = importlib.import_module(type(get_session()).__module__.partition(".")[0])
 
 NAME = "owner/model"
 COMMIT = "c" * 40

@@ -3,12 +3,19 @@ import random
 from datetime import datetime
 
 import pytest
-import tokenizers
-from tokenizers import decoders, models
 
 from mir_graph.decode.tokenizer import MAX_TEMPLATE_BYTES, Tokenizer
 from mir_graph.errors import CheckpointError, UsageError
-from tests.tiny import BOS, CHAT_TEMPLATE, END_OF_TURN, START_OF_TURN, write_tiny
+from tests.tiny import (
+    BOS,
+    BYTE_LEVEL,
+    BYTES,
+    CHAT_TEMPLATE,
+    END_OF_TURN,
+    START_OF_TURN,
+    tokenizer_file,
+    write_tiny,
+)
 
 HELLO = [{"role": "user", "content": "Hé"}]
 HELLO_IDS = [BOS, START_OF_TURN, *"user: Hé".encode(), END_OF_TURN, START_OF_TURN, *b"assistant: "]
@@ -30,10 +37,8 @@ def configure(folder, **changes):
     return Tokenizer(folder)
 
 
-def with_vocabulary(folder, pieces, decoder):
-    backend = tokenizers.Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, merges=[]))
-    backend.decoder = decoder
-    backend.save(str(folder / "tokenizer.json"))
+def with_vocabulary(folder, pieces, **sections):
+    (folder / "tokenizer.json").write_text(tokenizer_file(pieces, **sections))
     return Tokenizer(folder)
 
 
@@ -43,10 +48,12 @@ def test_raw_text_gets_bos_and_round_trips(tokenizer):
 
 
 def test_saved_truncation_and_padding_are_ignored(folder):
-    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    backend.enable_truncation(3)
-    backend.enable_padding(length=20)
-    backend.save(str(folder / "tokenizer.json"))
+    truncation = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    padding = {"direction": "Right", "strategy": {"Fixed": 20}, "pad_to_multiple_of": None}
+    padding |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    saved |= {"truncation": truncation, "padding": padding}
+    (folder / "tokenizer.json").write_text(json.dumps(saved))
     assert Tokenizer(folder).encode("abcdef") == [BOS, *b"abcdef"]
 
 
@@ -69,6 +76,16 @@ def test_bad_prompts_are_refused(tokenizer, text):
 def test_bad_messages_are_refused(tokenizer, messages):
     with pytest.raises(UsageError, match="messages is"):
         tokenizer.encode_chat(messages)
+
+
+def test_content_may_be_a_list_of_parts(folder):
+    template = "{% for part in messages[0].content %}{{ part.text or '@' }}{% endfor %}"
+    tokenizer = configure(folder, chat_template=template)
+    parts = [{"type": "image"}, {"type": "text", "text": "Hi"}]
+    assert tokenizer.encode_chat([{"role": "user", "content": parts}]) == [*b"@Hi"]
+    for content in ([], ["Hi"], [{"type": "text"}], [{"type": "audio"}]):
+        with pytest.raises(UsageError, match="messages is"):
+            tokenizer.encode_chat([{"role": "user", "content": content}])
 
 
 def test_chat_has_one_bos_and_a_generation_prompt(tokenizer):
@@ -177,14 +194,20 @@ def test_empty_stop_string_is_refused(tokenizer):
 
 
 def test_token_that_stops_and_begins_a_character(tmp_path):
-    stream = with_vocabulary(tmp_path, ["a.\xf0"], decoders.ByteLevel()).stream(["."])
+    sections = {"pre_tokenizer": BYTE_LEVEL, "decoder": BYTE_LEVEL}
+    stream = with_vocabulary(tmp_path, ["a.\xf0", *BYTES], **sections).stream(["."])
     assert (stream.push(0), stream.stopped, stream.flush()) == ("a", True, "")
 
 
 def test_sentencepiece_spaces_and_byte_fallback(tmp_path):
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
-    stream = with_vocabulary(tmp_path, ["▁a", "▁", "<0xC3>", "<0xA9>"], decoder).stream()
+    steps = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    decoder = {"type": "Sequence", "decoders": steps}
+    stream = with_vocabulary(tmp_path, ["▁a", "▁", "<0xC3>", "<0xA9>"], decoder=decoder).stream()
     pieces = [stream.push(id_) for id_ in (0, 99, 0, 1, 0, 2, 3, 3, 0)]
     assert pieces == ["a", "", " a", " ", " a", "", "é", "", "\ufffd a"]
 
