@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -99,7 +100,10 @@ def quantize_checkpoint(
         for name in SMALL_FILES:
             if (source.folder / name).is_file():
                 shutil.copyfile(source.folder / name, draft / name)
-        settings = explicit_config(read_json(source.folder / "config.json"), config)
+        raw = read_json(source.folder / "config.json")
+        if raw.pop("vision_config", None):
+            warnings.warn(f"{model} has a vision tower, which the copy leaves out", stacklevel=2)
+        settings = explicit_config(raw, config)
         settings["quantization"] = settings["quantization_config"] = _section(default) | {
             module: _section(packing)
             for module, packing in (kept | chosen).items()

@@ -96,6 +96,14 @@ def test_routers_get_eight_bits_and_odd_rows_stay_unpacked(tiny, tmp_path):
     assert (tmp_path / "tokenizer.json").is_file()
 
 
+def test_a_wrapper_becomes_its_text_model(tiny, tmp_path):
+    wrapper = {"model_type": "wrapper", "text_config": TINY["llama"], "vision_config": {"depth": 1}}
+    with pytest.warns(UserWarning, match="vision tower"):
+        quantize_checkpoint(rewritten(tiny(), tmp_path / "source", **wrapper), tmp_path / "text")
+    quantize_checkpoint(tiny(), tmp_path / "plain")
+    assert read_json(tmp_path / "text/config.json") == read_json(tmp_path / "plain/config.json")
+
+
 def test_a_large_model_is_sharded(tiny, tmp_path, monkeypatch):
     quantize_checkpoint(tiny(), tmp_path / "whole")
     monkeypatch.setattr(writing, "SHARD_BYTES", 200_000)
