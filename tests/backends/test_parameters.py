@@ -29,7 +29,7 @@ def as_the_driver_reads(block, launches):
 
 
 def test_edits_through_the_binding_table_equal_a_fresh_layout(tiny, monkeypatch):
-    monkeypatch.setattr(parameters, "_tensor_map", lambda *key: struct.pack("<4Q96x", *key))
+    monkeypatch.setattr(parameters, "_tensor_map", lambda *key: struct.pack("<5Q88x", *key))
     source = find_source(tiny("qwen3"))
     plan = mg.plan(step_graph(source.config, source.limits(), chunks=True), device="h100")
     for regime in plan.regimes:
