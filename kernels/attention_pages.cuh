@@ -1,6 +1,7 @@
 // Brings tiles of paged keys and values into shared memory, and turns them into mma operands.
 // A stage holds TILE tokens as stored, bf16 or FP8, with rows padded by zeros to 32 bytes.
 #pragma once
+#include "attention_softmax.cuh"
 #include "kv.cuh"
 #include "mma.cuh"
 
@@ -8,6 +9,7 @@ constexpr int WARPS = ROW_WARPS * TOKEN_WARPS, TILE = TOKEN_WARPS * WARP_TOKENS;
 constexpr int ELEMENT = FP8 ? 1 : 2;
 constexpr int KEY_BYTES = round_up(KEY_DIM * ELEMENT, 32), VALUE_BYTES = round_up(VALUE_DIM * ELEMENT, 32);
 constexpr int KEY_STEPS = KEY_BYTES / ELEMENT / 16, VALUE_FRAGMENTS = VALUE_BYTES / ELEMENT / 8;
+constexpr int SCORE_FRAGMENTS = WARP_TOKENS / 8;
 constexpr int LOADED_ROWS = TILE / WARPS;  // by each warp
 static_assert(LOADED_ROWS * WARPS == TILE && LOADED_ROWS <= 32, "one lane looks up each row");
 
@@ -71,6 +73,13 @@ __device__ inline u32 query_pair(const bf16* row, int step, int half) {
   else return row[first] | (second < KEY_DIM ? u32(row[second]) << 16 : 0);
 }
 
+// Row lane / 4 + 8 * h of a warp's queries, or zeros for a null `row`.
+__device__ inline void load_query(u32 (&queries)[KEY_STEPS][4], int h, const bf16* row) {
+#pragma unroll
+  for (int step = 0; step < KEY_STEPS; step++)
+    queries[step][h] = query_pair(row, step, 0), queries[step][h + 2] = query_pair(row, step, 1);
+}
+
 // Adds query * key^T for the 16 tokens from `token` to two score fragments.
 __device__ inline void score(float (&low)[4], float (&high)[4], const u32 (&query)[KEY_STEPS][4],
                              const Stage& stage, int token) {
@@ -90,6 +99,18 @@ __device__ inline void score(float (&low)[4], float (&high)[4], const u32 (&quer
   }
 }
 
+// The scores of the WARP_TOKENS tokens from `token`.
+__device__ inline void score_tokens(float (&scores)[SCORE_FRAGMENTS][4], const u32 (&query)[KEY_STEPS][4],
+                                    const Stage& stage, int token) {
+#pragma unroll
+  for (int f = 0; f < SCORE_FRAGMENTS; f++) {
+    const float* bias = stage.bias + token + 8 * f + threadIdx.x % 4 * 2;
+    scores[f][0] = scores[f][2] = bias[0], scores[f][1] = scores[f][3] = bias[1];
+  }
+#pragma unroll
+  for (int f = 0; f < SCORE_FRAGMENTS; f += 2) score(scores[f], scores[f + 1], query, stage, token + 8 * f);
+}
+
 // Adds weights * value for the 16 tokens from `token`.
 __device__ inline void gather_values(float (&sums)[VALUE_FRAGMENTS][4], const u32 (&weights)[4],
                                      const Stage& stage, int token) {
@@ -107,6 +128,17 @@ __device__ inline void gather_values(float (&sums)[VALUE_FRAGMENTS][4], const u3
         mma(sums[2 * c + i], weights, v[2 * i], v[2 * i + 1]);
       }
     }
+  }
+}
+
+// The same for the WARP_TOKENS tokens from `token`.
+__device__ inline void gather_tokens(float (&sums)[VALUE_FRAGMENTS][4], const float (&weights)[SCORE_FRAGMENTS][4],
+                                     const Stage& stage, int token) {
+#pragma unroll
+  for (int f = 0; f < SCORE_FRAGMENTS; f += 2) {
+    u32 narrowed[4];
+    narrow_weights(narrowed, weights[f], weights[f + 1]);
+    gather_values(sums, narrowed, stage, token + 8 * f);
   }
 }
 

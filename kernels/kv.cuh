@@ -37,7 +37,7 @@ struct Rotation {
 
 // The angle is a float32 product, as in the models' training code. Reducing it in double keeps
 // long contexts exact without the local memory that sincosf needs.
-__device__ inline Rotation rotation(int position, float frequency, float factor) {
+__device__ inline Rotation rotation(float position, float frequency, float factor) {
   const double turns = double(position * frequency) * 0.15915494309189535;
   float sin, cos;
   sincospif(2.f * float(turns - rint(turns)), &sin, &cos);

@@ -15,7 +15,7 @@
 #include "attention_work.cuh"
 
 constexpr int THREADS = 32 * WARPS, QUERY_HEADS = KV_HEADS * GROUP;
-constexpr int SCORE_FRAGMENTS = WARP_TOKENS / 8, QUADS = 2 * VALUE_FRAGMENTS;
+constexpr int QUADS = 2 * VALUE_FRAGMENTS;
 static_assert(ROWS == 16 * ROW_WARPS && WARP_TOKENS % 16 == 0, "whole fragments for each warp");
 
 // One row's softmax over some tokens: its largest score in base 2, the total of 2^(score - peak),
@@ -26,15 +26,6 @@ struct alignas(16) Partial {
 };
 static_assert(SHARED_BYTES >= STAGES * sizeof(Stage), "the ring");
 static_assert(SHARED_BYTES >= TOKEN_WARPS * ROWS * sizeof(Partial), "the results reuse the ring");
-
-// One instruction: exp2f would add three more for results too small to matter here.
-__device__ inline float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-// A peak that is safe to subtract, even when every token so far was masked.
-__device__ inline float finite(float peak) { return peak == MINUS_INFINITY ? 0.f : peak; }
 
 // Four dims of a Partial.
 struct Quad {
@@ -53,31 +44,7 @@ struct Quad {
   }
 };
 
-// The online softmax of a warp's 16 rows. A lane has a share of rows lane / 4 and lane / 4 + 8.
-struct Softmax {
-  float sums[VALUE_FRAGMENTS][4] = {};
-  float peak[2] = {MINUS_INFINITY, MINUS_INFINITY}, total[2] = {};
-
-  // Turns scores into weights, and rescales what was summed before.
-  __device__ void weigh(float (&scores)[SCORE_FRAGMENTS][4], float scale) {
-#pragma unroll
-    for (int h = 0; h < 2; h++) {
-      float top = MINUS_INFINITY;
-#pragma unroll
-      for (auto& s : scores) top = fmaxf(top, fmaxf(s[2 * h], s[2 * h + 1]));
-      top = fmaxf(peak[h], scale * warp_reduce<4>(top, Max()));
-      const float base = finite(top), shrink = power_of_two(peak[h] - base);
-      peak[h] = top, total[h] *= shrink;
-#pragma unroll
-      for (auto& s : scores) {
-        s[2 * h] = power_of_two(s[2 * h] * scale - base), s[2 * h + 1] = power_of_two(s[2 * h + 1] * scale - base);
-        total[h] += s[2 * h] + s[2 * h + 1];
-      }
-#pragma unroll
-      for (auto& sum : sums) sum[2 * h] *= shrink, sum[2 * h + 1] *= shrink;
-    }
-  }
-
+struct Softmax : OnlineSoftmax<VALUE_FRAGMENTS> {
   __device__ void spill(Partial* rows, int count) const {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 #pragma unroll
@@ -153,9 +120,7 @@ __device__ inline void attend(const Item& item, const Pages& pages, const bf16* 
     const int row = first_row + g + 8 * h;
     const bf16* from = row < item.rows ? query + flat_row(item, row) * KEY_DIM : nullptr;
     own[h] = item.past + (item.first_row + row) / GROUP;
-#pragma unroll
-    for (int step = 0; step < KEY_STEPS; step++)
-      queries[step][h] = query_pair(from, step, 0), queries[step][h + 2] = query_pair(from, step, 1);
+    load_query(queries, h, from);
   }
   const u32 reach = window ? window : 0x7fffffff;
   const int earliest = item.past + (item.first_row + first_row) / GROUP;
@@ -170,22 +135,10 @@ __device__ inline void attend(const Item& item, const Pages& pages, const bf16* 
     sync_stage_users();
     if (first_row < item.rows && first < item.end && first <= latest) {
       float scores[SCORE_FRAGMENTS][4];
-#pragma unroll
-      for (int f = 0; f < SCORE_FRAGMENTS; f++) {
-        const float* bias = stage.bias + token + 8 * f + threadIdx.x % 4 * 2;
-        scores[f][0] = scores[f][2] = bias[0], scores[f][1] = scores[f][3] = bias[1];
-      }
-#pragma unroll
-      for (int f = 0; f < SCORE_FRAGMENTS; f += 2) score(scores[f], scores[f + 1], queries, stage, token + 8 * f);
+      score_tokens(scores, queries, stage, token);
       if (first + WARP_TOKENS - 1 > earliest || latest - first >= reach) mask(scores, first, own, reach);
       softmax.weigh(scores, scale);
-#pragma unroll
-      for (int f = 0; f < SCORE_FRAGMENTS; f += 2) {
-        const float *low = scores[f], *high = scores[f + 1];
-        gather_values(softmax.sums, {narrow_pair(low[0], low[1]), narrow_pair(low[2], low[3]),
-                                     narrow_pair(high[0], high[1]), narrow_pair(high[2], high[3])},
-                      stage, token + 8 * f);
-      }
+      gather_tokens(softmax.sums, scores, stage, token);
     }
     if (tile + STAGES < tiles) {
       sync_stage_users();  // before the stage is overwritten

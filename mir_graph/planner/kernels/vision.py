@@ -19,6 +19,8 @@ WGMMA_DIMS = (64, 72, 80, 128)
 WARPGROUPS = 2  # that multiply, each for 64 queries
 KEY_TILE = 128
 STAGES = 2
+TURNS = 1
+OVERLAP = 1
 
 
 def _tiles(t: Operands, rows: int, per_token: int = 1) -> int | Expr:
@@ -49,6 +51,8 @@ def _on_wgmma(op: VisionAttention, t: Operands) -> Launch:
         WARPGROUPS=WARPGROUPS,
         TILE=KEY_TILE,
         STAGES=STAGES,
+        TURNS=TURNS,
+        OVERLAP=OVERLAP,
     )
     arguments: dict[str, Argument] = {
         "query": TensorMap(op.query, t.query.width, rows, heads=heads),
