@@ -2,9 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
+from mir_graph.errors import UsageError
 from mir_graph.graph.graph import Graph
+from mir_graph.models.limits import Limits
 from mir_graph.planner.device import Device
 from mir_graph.planner.plan import FORMAT, MAX_BYTES, Plan
 from mir_graph.planner.planner import make_plan
@@ -23,6 +26,11 @@ def is_model(target: Target) -> bool:
             return not _SAVED_PLAN.search(file.read(MAX_BYTES))
     except (OSError, ValueError):
         return True
+
+
+def check_limits(names: Iterable[str]) -> None:
+    if unknown := [name for name in names if name not in Limits.model_fields]:
+        raise UsageError(f"{unknown[0]} is no limit; there are {', '.join(Limits.model_fields)}")
 
 
 def plan_of(target: Target, device: Device) -> Plan:

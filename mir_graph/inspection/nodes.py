@@ -1,5 +1,6 @@
 """A regime's nodes as plain data, in the finished plan or after any one pass."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ def _node(
         "bytes": cost.resident_bytes,
         "activation_bytes": cost.activation_bytes,
         "flops": cost.flops,
-        "floor_us": 1e6 * cost.resident_bytes / plan.device.bandwidth,
+        "floor_us": 1e6 * cost.resident_bytes / (plan.device.bandwidth or math.inf),
     }
 
 

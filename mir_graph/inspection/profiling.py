@@ -15,7 +15,7 @@ from mir_graph.inspection.prefixes import add_times
 from mir_graph.inspection.report import Report, describe
 from mir_graph.inspection.subject import USUAL_CONTEXT, Subject, name_of
 from mir_graph.models.limits import PAGE_SLOTS, pages_for
-from mir_graph.targets import Target, is_model, plan_of, takes_messages
+from mir_graph.targets import Target, check_limits, is_model, plan_of, takes_messages
 from mir_graph.testing.inputs import made_up
 
 
@@ -23,6 +23,8 @@ def _profile_model(
     name: Any, batch: int, context: int, prefill: int, seconds: float, options: dict[str, Any]
 ) -> Report:
     new = prefill or 1
+    if batch * new > (options.get("max_step_tokens") or batch * new):
+        raise UsageError(f"a profile is of one launch: {batch * new} tokens exceed max_step_tokens")
     sizes: dict[str, Any] = {
         "max_batch": batch,
         "max_step_tokens": max(batch * new, 2048),
@@ -76,6 +78,7 @@ def profile(
     prompt of `prefill`. A graph or plan runs `at` those step variables on made-up data. An
     executor runs on its own data, and is launched many times.
     """
+    check_limits(limits)
     step = {"batch": batch, "context": context, "prefill": prefill}
     given = {name: value for name, value in step.items() if value is not None}
     for name, value in given.items():

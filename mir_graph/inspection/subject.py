@@ -12,12 +12,11 @@ from mir_graph.errors import UsageError
 from mir_graph.graph.expr import Values, evaluate, names_in
 from mir_graph.graph.graph import Graph
 from mir_graph.models.decoder import step_graph
-from mir_graph.models.limits import Limits
 from mir_graph.models.request import find_source
 from mir_graph.planner.device import card
 from mir_graph.planner.plan import Plan, ranges_of
 from mir_graph.planner.planner import make_plan
-from mir_graph.targets import Target, is_model, plan_of
+from mir_graph.targets import Target, check_limits, is_model, plan_of
 
 USUAL_CONTEXT = 256  # as for `bench`
 
@@ -70,8 +69,7 @@ def find_subject(
     lenient: bool = False,
 ) -> Subject:
     """A device or limits are refused for a target that has its own, unless `lenient`."""
-    if unknown := [name for name in limits if name not in Limits.model_fields]:
-        raise UsageError(f"{unknown[0]} is no limit; there are {', '.join(Limits.model_fields)}")
+    check_limits(limits)
     chosen = card(device) if isinstance(device, str) else local_device(device or 0)
     if not isinstance(target, Model) and is_model(target):
         source = find_source(target, weights=False)  # type: ignore[arg-type]

@@ -4,16 +4,21 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from mir_graph.graph.expr import Values, evaluate
-from mir_graph.graph.op import Cost
+from mir_graph.graph.op import Cost, Op, Use
 from mir_graph.planner.launch import Launch
 from mir_graph.planner.plan import Plan, Regime
 
 FREE = Cost(0, 0, 0)
 
 
+def _runs(plan: Plan, op: Op, values: Values) -> bool:
+    written = (plan.tensors[name] for _, name, use in op.tensors() if use is not Use.READ)
+    return evaluate(op.when, values) > 0 and any(evaluate(spec.rows, values) for spec in written)
+
+
 def cost_of(plan: Plan, indices: Iterable[int], values: Values) -> Cost:
     """The sum over those of these ops that run."""
-    ops = (op for index in indices if evaluate((op := plan.ops[index]).when, values) > 0)
+    ops = (op for index in indices if _runs(plan, op := plan.ops[index], values))
     costs = [op.cost(op.operands(plan.tensors), values) for op in ops]
     return Cost(*(int(sum(column)) for column in zip(FREE, *costs, strict=True)))
 

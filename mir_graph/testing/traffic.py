@@ -31,6 +31,7 @@ def _sampling(rng: np.random.Generator) -> Sampling:
 class Traffic:
     def __init__(self, model: Model, rng: np.random.Generator) -> None:
         self._model, self._rng = model, rng
+        self._pool_tokens = model.free_kv_tokens
         self._open: list[Sequence] = []
         self._most_open = min(model.max_batch, model._limits.state_rows)
 
@@ -59,6 +60,8 @@ class Traffic:
 
     def _step(self, batch: int, tokens: int) -> None:
         model, rng = self._model, self._rng
+        batch = min(batch, max(1, self._pool_tokens // (4 * PAGE_SLOTS)))
+        tokens = max(batch, min(tokens, self._pool_tokens - PAGE_SLOTS * batch))
         self._churn(batch)
         chosen = [self._open[index] for index in rng.permutation(len(self._open))[:batch]]
         counts = 1 + rng.multinomial(tokens - batch, rng.dirichlet([0.3] * batch))

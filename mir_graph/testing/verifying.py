@@ -18,7 +18,7 @@ from mir_graph.errors import UsageError
 from mir_graph.graph.expr import Values
 from mir_graph.models.limits import PAGE_SLOTS
 from mir_graph.models.request import find_source
-from mir_graph.targets import Target, is_model, plan_of, takes_messages
+from mir_graph.targets import Target, check_limits, is_model, plan_of, takes_messages
 from mir_graph.testing.auditing import audit
 from mir_graph.testing.checking import Checker
 from mir_graph.testing.faults import Fault, FaultFound
@@ -101,6 +101,8 @@ def drive_graph(
         for values in islice(walk(plan, rng), steps):
             result.steps += 1
             given = inputs(values, rng) if callable(inputs) else inputs
+            if not isinstance(given, Mapping):
+                raise UsageError(f"inputs must be, or return, a dict by name, not {given!r:.80}")
             fresh = list(specs) if result.steps == 1 else []
             if result.steps % 3 == 0:  # the old buffer is kept, so that the address is a new one
                 fresh = [list(specs)[rng.integers(len(specs))]]
@@ -124,10 +126,10 @@ def drive_graph(
 def _verify_model(
     name: Any, steps: int, rng: np.random.Generator, tolerance: float, options: dict[str, Any]
 ) -> Verification:
-    if "kv_memory_fraction" not in options and options.get("kv_tokens") is None:
+    if options.get("kv_tokens") is None:
         # Each launch copies the pool to the host, so it is no larger than the traffic needs.
         batch = options.get("max_batch") or find_source(name, weights=False).limits().max_batch
-        options["kv_tokens"] = 2 * LONGEST_PROMPT + 3 * PAGE_SLOTS * batch
+        options["kv_tokens"] = 2 * LONGEST_PROMPT + 4 * PAGE_SLOTS * batch
     with load(name, **options) as model:
         result = Verification(model.backend)
         result.faults = [fault for plan in model.plans.values() for fault in audit(plan)]
@@ -166,6 +168,7 @@ def verify(
             raise UsageError(f"{name} must be an integer, zero or more, not {value!r}")
     if not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise UsageError(f"tolerance must be zero or more, not {tolerance!r}")
+    check_limits(limits)
     rng = np.random.default_rng(seed)
     if is_model(target):
         if inputs is not None:

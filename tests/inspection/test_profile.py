@@ -63,5 +63,7 @@ def test_misuse_is_refused(tmp_path):
         inspect(block()).trace()
     with pytest.raises(mg.UsageError, match="batch can be set for a model"):
         profile(block(), batch=2)
+    with pytest.raises(mg.UsageError, match="of one launch"):
+        profile(write_request(tmp_path), prefill=40, max_step_tokens=16)
     with pytest.raises(mg.UsageError, match="batch must be"):
         profile(write_request(tmp_path), batch=0)

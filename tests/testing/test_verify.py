@@ -58,6 +58,7 @@ def test_packed_and_expert_models_pass(backend, tiny, name):
 def test_the_traffic_fits_the_tightest_limits(tiny):
     limits = {"max_batch": 3, "max_sequences": 2, "max_context": 5, "max_step_tokens": 40}
     assert verify(tiny(), backend="reference", steps=40, **limits)
+    assert verify(tiny(), backend="reference", kv_tokens=48)
 
 
 def test_a_seed_repeats_a_run():
@@ -191,6 +192,8 @@ def test_inputs_can_follow_the_step_variables():
         ({"steps": -1}, "steps must be"),
         ({"tolerance": float("nan")}, "tolerance must be"),
         ({"max_batch": 2}, "max_batch can be set for a model"),
+        ({"eager": True}, "eager is no limit"),
+        ({"inputs": [1]}, "inputs must be"),
         ({"inputs": {"tabel": [0]}}, "did you mean table"),
     ],
 )
