@@ -83,15 +83,15 @@ def plain_edges(chains: Sequence[tuple[Context, Chain]]) -> set[int]:
             if not launch.overlaps:
                 before = max((i for i in range(node) if certain[i]), default=0)
                 plain.update(range(before + 1, node + 1))
-            early = [writers[a.buffer] for a in launch.buffers() if a.early and a.buffer in writers]
-            hazards += [(max(early), node)] if early else []
+            early = {writers[a.buffer] for a in launch.buffers() if a.early and a.buffer in writers}
+            hazards += [(writer, node) for writer in early]  # the latest may be disabled
             writers |= {a.buffer: node for a in launch.buffers() if a.access != "read"}
         settled = len(chain)  # the first node from which the latest writers so far have all ended
         for writer, reader in sorted(hazards, key=lambda hazard: (-hazard[0], hazard[1])):
             if settled > reader:
                 after = next((i for i in range(writer + 1, reader) if certain[i]), reader)
                 plain.update(range(writer + 1, after + 1))
-                settled = after if certain[writer] else settled
+                settled = after if certain[writer] and certain[after] else settled
     return plain
 
 
