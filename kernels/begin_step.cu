@@ -10,10 +10,10 @@ struct Message {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void begin_step(
-    const __grid_constant__ Message message, int* staged, const int* last_tokens, int* page_table,
-    int* slot_tokens, int* ids, int* positions, int* slots, int* state_rows, int* lengths,
-    int* query_starts, int* output_rows, int* sample_rows, int* count, int table_width,
-    int sequences, int tokens, int every_position) {
+    const __grid_constant__ Message message, int* staged, const int* last_tokens, const int* shifts,
+    int* page_table, int* slot_tokens, int* ids, int* positions, int* slots, int* state_rows,
+    int* lengths, int* query_starts, int* output_rows, int* sample_rows, int* count,
+    int table_width, int sequences, int tokens, int every_position) {
   let_next_kernel_start();
   wait_for_inputs();
   const int* words = message.words;
@@ -35,7 +35,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void begin_step(
     const int id = given[token] < 0 ? last_tokens[2 * row + position % 2] : given[token];
     const int page = page_table[size_t(row) * table_width + position / PAGE_SLOTS];
     const int slot = page * PAGE_SLOTS + position % PAGE_SLOTS;
-    ids[token] = id, positions[token] = position, slots[token] = slot, slot_tokens[slot] = id;
+    positions[token] = shifts ? position + shifts[row] : position;
+    ids[token] = id, slots[token] = slot, slot_tokens[slot] = id;
     if (every_position) output_rows[token] = token;
     if (token + 1 < start(s + 1)) continue;
     state_rows[s] = row, lengths[s] = position + 1, query_starts[s + 1] = token + 1;

@@ -3,12 +3,14 @@ import pytest
 import mir_graph as mg
 from mir_graph.backends import missing_gpu
 from tests.tiny import FIXTURES, MLX, write_tiny
+from tests.tiny_vision import VISION, write_vision
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "portable")]
 
 
 SLOW = {
     "install": "installs the package in new environments",
+    "real_images": "runs a real vision model",
     "soak": "runs for long, and needs the GPU to itself",
 }
 
@@ -49,13 +51,14 @@ def gpu_backend(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """The folder of a tiny model, by its name in tests/tiny.py."""
+    """The folder of a tiny model, by its name in tests/tiny.py or tests/tiny_vision.py."""
     root = tmp_path_factory.mktemp("tiny")
 
     def folder(name="llama"):
         if name in MLX:
             return FIXTURES / name
-        return root / name if (root / name).exists() else write_tiny(name, root / name)
+        write = write_vision if name in VISION else write_tiny
+        return root / name if (root / name).exists() else write(name, root / name)
 
     return folder
 

@@ -243,7 +243,7 @@ def write_tiny(name, folder, **config_overrides):
     config = {**TINY[name], **config_overrides}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     save_weights(name, tiny_weights(name, **config_overrides), folder)
-    _write_tokenizer(folder)
+    write_tokenizer(folder)
     return folder
 
 
@@ -369,8 +369,9 @@ def tokenizer_file(pieces, **sections):
     return json.dumps({"version": "1.0", "added_tokens": [], "model": model, **sections})
 
 
-def _write_tokenizer(folder):
+def write_tokenizer(folder, more_specials=()):
     specials = {"<|bos|>": BOS, "<|end|>": END_OF_TURN, "<|turn|>": START_OF_TURN}
+    specials |= {text: id_ for id_, text in enumerate(more_specials, START_OF_TURN + 1)}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
         {"id": id_, "content": text, "special": True, **flags} for text, id_ in specials.items()

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,6 +16,9 @@ from mir_graph.cli import options
 def generate(
     model: Annotated[str, typer.Argument(help="A folder, or a Hugging Face model.")],
     prompt: Annotated[str, typer.Option(help="The user's turn, or - for standard input.")],
+    images: Annotated[
+        list[Path] | None, typer.Option("--image", help="A picture for the prompt. Repeatable.")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
@@ -29,7 +33,8 @@ def generate(
     as_json: options.Json = False,
 ) -> None:
     """Stream a model's answer to a prompt."""
-    from mir_graph.decode.tokenizer import Tokenizer, encode_text
+    from mir_graph.decode.prompts import encode_prompt
+    from mir_graph.decode.tokenizer import Tokenizer
     from mir_graph.models.request import find_source
 
     sampling = mg.Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
@@ -41,7 +46,8 @@ def generate(
         print(
             f"mir-graph: {model} has no chat template, so it continues the prompt", file=sys.stderr
         )
-    ids = encode_text(tokenizer, sys.stdin.read() if prompt == "-" else prompt, raw)
+    prompt = sys.stdin.read() if prompt == "-" else prompt
+    ids = encode_prompt(source, lambda: tokenizer, prompt, images, raw)
     context = len(ids) + max_tokens
     if len(ids) > (trained := source.config.longest_context):
         raise mg.UsageError(f"the prompt has {len(ids)} tokens, and the model takes {trained}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Engine:
         # Bound while no step asks for hidden states, and never written.
         self._no_hidden = backend.allocate((1, config.hidden_size), "bf16")
         self.decode, self.chunks = (Instance(backend, plan, eager) for plan in plans)
+        self.instances = {"decode": self.decode, "chunks": self.chunks}
         for instance in (self.decode, self.chunks):
             instance.bindings.update({**weights, **self.state})
 
@@ -54,6 +55,7 @@ class Engine:
         self._settings: dict[int, bytes] = {}  # what each state row holds on the device
         self._last_shape: tuple[Any, ...] | None = None  # what the step variables were set from
         self._table_width = pages_for(limits.max_context)
+        self._checked_tokens: Callable[[Backend, Any, int], list[int] | Buffer] = checked_tokens
 
     def step(
         self,
@@ -82,7 +84,7 @@ class Engine:
                         "it was made or truncated: pass token ids"
                     )
                 tokens = _FEED_BACK
-            elif type(checked := checked_tokens(backend, given, self.vocab)) is list:
+            elif type(checked := self._checked_tokens(backend, given, self.vocab)) is list:
                 tokens = checked
             else:
                 assert isinstance(checked, Buffer)
@@ -147,7 +149,12 @@ class Engine:
             self._launch(part, sum(len(tokens) for _, _, tokens in part), every_position, views)
 
     def _launch(
-        self, feeds: list[Feed], total: int, every_position: bool, outputs: Mapping[str, Buffer]
+        self,
+        feeds: list[Feed],
+        total: int,
+        every_position: bool,
+        outputs: Mapping[str, Buffer],
+        chunks: bool = False,
     ) -> None:
         records: list[int] = []
         ids: list[int] = []
@@ -167,7 +174,7 @@ class Engine:
             if length > longest:
                 longest = length
         longest = -(-longest // LONGEST_STEP) * LONGEST_STEP
-        instance = self.chunks if total > len(feeds) else self.decode
+        instance = self.chunks if chunks or total > len(feeds) else self.decode
         values: dict[str, Any] = {"message": records + ids + new_pages, **outputs}
         shape = instance, total, len(feeds), longest, stages, every_position, "hidden" in outputs
         if shape != self._last_shape:  # most steps skip this

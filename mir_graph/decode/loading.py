@@ -6,15 +6,18 @@ import warnings
 from typing import Literal
 
 from mir_graph.backends import BackendName, open_backend
-from mir_graph.backends.base import size_of
+from mir_graph.backends.base import Backend, size_of
 from mir_graph.decode.engine import Engine
 from mir_graph.decode.model import Model
+from mir_graph.decode.tower import Tower
+from mir_graph.decode.vision_engine import VisionEngine
 from mir_graph.errors import OutOfMemoryError, UsageError
 from mir_graph.models.config import DecoderConfig
 from mir_graph.models.decoder import step_graph
 from mir_graph.models.limits import PAGE_SLOTS, Limits, pages_for
-from mir_graph.models.request import find_source
-from mir_graph.models.weights import load_weights
+from mir_graph.models.request import Source, find_source
+from mir_graph.models.tower import tower_graph
+from mir_graph.models.weights import load_tower_weights, load_weights
 from mir_graph.ops.attention import SplitKV
 from mir_graph.planner.planner import make_plan
 
@@ -38,6 +41,14 @@ def _fit_pool(config: DecoderConfig, limits: Limits, free: int, fraction: float 
     usable = limits.state_rows * (pages_for(limits.max_context) + 1)
     pages = min(room, usable if fraction else limits.pages, 2**31 // PAGE_SLOTS - 1)
     return limits.model_copy(update={"kv_tokens": pages * PAGE_SLOTS})
+
+
+def load_tower(backend: Backend, source: Source, limits: Limits, eager: bool) -> Tower | None:
+    if source.config.vision is None:
+        return None
+    graph = tower_graph(source.config.vision, source.config.hidden_size, limits)
+    plan = make_plan(graph, backend.device)
+    return Tower(backend, plan, load_tower_weights(backend, source, plan.tensors), eager)
 
 
 def load(
@@ -97,9 +108,11 @@ def load(
         graph = step_graph(config, limits, chunks=False)
         specs = {name: spec for name, spec in graph._tensors.items() if spec.role == "weight"}
         weights = load_weights(opened, source, specs, progress)
+        tower = load_tower(opened, source, limits, eager)
         fitted = _fit_pool(config, limits, opened.free_bytes(), kv_memory_fraction)
         if fitted.pages != limits.pages:
             graph = step_graph(config, fitted, chunks=False)
         chunks = step_graph(config, fitted, chunks=True)
         plans = make_plan(graph, opened.device), make_plan(chunks, opened.device)
-        return Model(source, Engine(opened, config, fitted, plans, weights, eager))
+        parts = opened, config, fitted, plans, weights, eager
+        return Model(source, VisionEngine(*parts, tower) if tower else Engine(*parts))

@@ -11,13 +11,13 @@ from typing import Any, Literal, Self
 from mir_graph.backends.base import Stats
 from mir_graph.checkpoint import end_of_turn_ids
 from mir_graph.decode.engine import Engine
-from mir_graph.decode.feeds import checked_ids
 from mir_graph.decode.generate import Generated, Job, run_jobs
 from mir_graph.decode.handle import EngineHandle
 from mir_graph.decode.outputs import StepOutput
+from mir_graph.decode.prompts import encode_prompt
 from mir_graph.decode.sampling import Sampling
 from mir_graph.decode.sequence import Sequence
-from mir_graph.decode.tokenizer import Tokenizer, encode_text
+from mir_graph.decode.tokenizer import Tokenizer
 from mir_graph.errors import UsageError
 from mir_graph.models.limits import PAGE_SLOTS
 from mir_graph.models.request import Source
@@ -33,7 +33,7 @@ class Model:
     def __init__(self, source: Source, engine: Engine) -> None:
         self._source, self._handle, self._limits = source, EngineHandle(engine), engine.limits
         self._stats, self._backend_name = engine.backend.stats, engine.backend.name
-        self._plans = {"decode": engine.decode.plan, "chunks": engine.chunks.plan}
+        self._plans = {name: instance.plan for name, instance in engine.instances.items()}
         self._end_ids = end_of_turn_ids(source.folder) if source.folder else frozenset()
 
     def __repr__(self) -> str:
@@ -50,7 +50,10 @@ class Model:
 
     @property
     def plans(self) -> dict[str, Plan]:
-        """The `"decode"` plan, for one token a sequence, and the `"chunks"` plan for the rest."""
+        """The `"decode"` plan, for one token a sequence, and the `"chunks"` plan for the rest.
+
+        A model that takes images also has a `"tower"` plan.
+        """
         return dict(self._plans)
 
     @property
@@ -114,17 +117,16 @@ class Model:
             )
         return Tokenizer(self._source.folder)
 
-    def encode(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
+    def encode(self, prompt: Prompt, *, images: Any = None, raw: bool = False) -> list[int]:
         """Token ids for chat messages, or for text as the user's turn of a chat.
 
         Text skips the chat template with `raw=True`, and for a model that has none.
+
+        `images` is a path, a file's bytes or a Pillow image, or a list of them. They come before
+        text, or fill the `{"type": "image"}` parts of messages. Their ids carry the image, so the
+        list may be sliced and joined to others, but not turned into an array.
         """
-        if isinstance(prompt, str):
-            return encode_text(self._tokenizer, prompt, raw)
-        if _holds(prompt, abc.Mapping):
-            messages: Any = prompt
-            return self._tokenizer.encode_chat(list(messages))
-        return list(checked_ids(prompt, self.vocab_size))
+        return encode_prompt(self._source, lambda: self._tokenizer, prompt, images, raw)
 
     def decode(self, ids: abc.Iterable[int]) -> str:
         return self._tokenizer.decode([int(token) for token in ids])
@@ -133,6 +135,7 @@ class Model:
         self,
         prompts: Prompt | abc.Sequence[Prompt],
         *,
+        images: Any = None,
         max_tokens: int = 256,
         sampling: Sampling | abc.Sequence[Sampling] | None = None,
         stop: str | abc.Sequence[str] = (),
@@ -143,11 +146,13 @@ class Model:
 
         A prompt ends at an end-of-turn id, a `stop` string, `max_tokens` or the end of the context.
         Given `sequences`, the prompts continue them, and each is left holding its prompt and all
-        but the last of the tokens that were streamed.
+        but the last of the tokens that were streamed. `images` go with one prompt, as for `encode`.
         """
         many: Any = prompts if _holds(prompts, str, list, tuple) else [prompts]
         if not isinstance(max_tokens, numbers.Integral) or max_tokens < 1:
             raise UsageError(f"max_tokens must be a positive integer, not {max_tokens!r}")
+        if images is not None and len(many) > 1:
+            raise UsageError("images go with one prompt: for several, pass what encode gives each")
         stops = [stop] if isinstance(stop, str) else list(stop)
         samplings = _one_each("sampling", sampling, Sampling, len(many))
         given = _one_each("sequences", sequences, Sequence, len(many))
@@ -159,7 +164,7 @@ class Model:
         for index, (prompt, settings, sequence) in enumerate(
             zip(many, samplings, given, strict=True)
         ):
-            ids = checked_ids(self.encode(prompt, raw=raw), self.vocab_size)
+            ids = self.encode(prompt, images=images, raw=raw)
             start = len(sequence) if sequence else 0
             room = self.max_context - start - len(ids) + 1
             if room < 1:

@@ -27,6 +27,8 @@ class Sequence:
         self._own_seed = secrets.randbits(64)  # used while the settings give none
         self._allowed: HostArray | None = None
         self._has_token = False  # the device holds the token sampled after the current last one
+        # For each image that takes fewer positions than tokens: its end, and the shift from there.
+        self._shifts: tuple[tuple[int, int], ...] = ()
         self._stages = 0  # of the sampler, once the settings are on the device
         self._settings_sent = self._allowed_sent = self._closed = False
 
@@ -73,6 +75,7 @@ class Sequence:
             with engine.backend.active:
                 engine.copy_state(self._pages.row, twin._pages.row)
             twin._allowed, twin._has_token = self._allowed, self._has_token
+            twin._shifts = self._shifts
             return twin
 
     def truncate(self, length: int) -> None:

@@ -26,6 +26,7 @@ class Step:
     lengths: Tensor
     query_starts: Tensor | None
     longest: Expr
+    axes: Tensor | None = None  # with three positions a token: the one that turns each pair
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,9 @@ class Blocks:
         )
         if c.qk_norm:
             query, keys = self.norm(f"{name}.q_norm", query), self.norm(f"{name}.k_norm", keys)
+        factor = c.rope.attention_factor
         query, keys = (
-            ops.rope(part, step.positions, step.frequencies, factor=c.rope.attention_factor)
+            ops.rope(part, step.positions, step.frequencies, axes=step.axes, factor=factor)
             for part in (query, keys)
         )
         pool = self.limits.pages, PAGE_SLOTS, c.num_key_value_heads, dim

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from mir_graph.models.fields import Count, Epsilon, Factor, Positions, Vocabulary, Width
 from mir_graph.models.quantization import Quantization, parse_quantization
 from mir_graph.models.rope import Rope, parse_rope
+from mir_graph.models.vision import Vision
 
 LayerType = Literal["full_attention", "sliding_attention"]
 Windows = tuple[Positions | None, ...]
@@ -68,6 +69,7 @@ class DecoderConfig(BaseModel):
     logit_scale: Factor = 1.0
     experts: Experts | None = None
     quantization: Quantization | None = None
+    vision: Vision | None = None
     # One a layer: how many positions a query sees, its own included. None sees them all.
     windows: Windows
     rope: Rope
@@ -85,6 +87,16 @@ class DecoderConfig(BaseModel):
             raise ValueError(
                 f"layer_types gives windows for {len(self.windows)} layers, but "
                 f"num_hidden_layers is {self.num_hidden_layers}. Make them agree"
+            )
+        if self.vision and len(self.vision.features) > self.num_hidden_layers + 1:
+            raise ValueError(
+                f"deepstack_visual_indexes feeds more than the {self.num_hidden_layers} text "
+                "layers. Shorten it"
+            )
+        if self.vision and self.vision.image_token_id >= self.vocab_size:
+            raise ValueError(
+                f"image_token_id is {self.vision.image_token_id}, but vocab_size is only "
+                f"{self.vocab_size}. Correct one of them"
             )
         return self
 

@@ -1,5 +1,7 @@
 """The graph of one whole step: from the step's description to sampled tokens."""
 
+from dataclasses import replace
+
 from mir_graph import ops
 from mir_graph.graph.expr import Expr, minimum
 from mir_graph.graph.graph import Graph, apply
@@ -42,7 +44,10 @@ def step_graph(config: DecoderConfig, limits: Limits, chunks: bool) -> Graph:
     graph, vocab = Graph(), config.vocab_size
     blocks = Blocks(graph, config, limits)
     most = limits.max_step_tokens if chunks else limits.max_batch
-    tokens = graph.variable("tokens", 1 + chunks, most)
+    vision = config.vision
+    three_axes = vision is not None and vision.rope_axes(config.head_dim) is not None
+    # Image tokens go through the graph for chunks, even one at a time.
+    tokens = graph.variable("tokens", 2 if chunks and not vision else 1, most)
     sequences: int | Expr = tokens
     outputs: int | Expr = tokens
     every_position: int | Expr = 0
@@ -68,6 +73,7 @@ def step_graph(config: DecoderConfig, limits: Limits, chunks: bool) -> Graph:
         results.split(),
         message=graph._declare("message", [words], "int32", "message"),
         last_tokens=last_tokens,
+        shifts=graph.input("shifts", [rows], "int32") if three_axes else None,
         page_table=page_table,
         slot_tokens=slot_tokens,
         sequences=sequences,
@@ -78,11 +84,21 @@ def step_graph(config: DecoderConfig, limits: Limits, chunks: bool) -> Graph:
     frequencies = graph.weight("rope.frequencies", [config.head_dim // 2], "float32")
     starts = query_starts if chunks else None
     step = Step(positions, frequencies, slots, page_table, state_rows, lengths, starts, longest)
+    if chunks and three_axes:
+        positions = graph.input("image.positions", [tokens, 3], "int32")
+        axes = graph.weight("image.rope_axes", [config.head_dim // 2], "int32")
+        step = replace(step, positions=positions, axes=axes)
 
     table = blocks.matrix(EMBEDDING.removesuffix(".weight"), vocab, config.hidden_size)
     x = ops.embedding(table, ids, scale=config.embedding_scale / config.residual_scale)
-    for index in range(config.num_hidden_layers):
-        x = blocks.layer(index, x, step)
+    features = vision.features if vision and chunks else []
+    image_rows = graph.input("image.rows", [tokens], "int32") if features else ids
+    for index in range(config.num_hidden_layers + 1):
+        if index < len(features):  # a text token has no row, and gains zeros
+            spliced = graph.input(f"image.{features[index]}", [most, config.hidden_size])
+            x = ops.add(x, ops.embedding(spliced, image_rows, scale=1 / config.residual_scale))
+        if index < config.num_hidden_layers:
+            x = blocks.layer(index, x, step)
 
     gain = graph.weight("model.norm.weight", [config.hidden_size])
     hidden_rows = graph.variable("hidden_rows", 0, most)  # all of them, or none

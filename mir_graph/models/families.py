@@ -10,12 +10,15 @@ from mir_graph.models.config import DecoderConfig, Family
 from mir_graph.models.fields import refuse_unless_neutral
 from mir_graph.models.gpt_oss import GptOss
 from mir_graph.models.granitemoe import GraniteMoe
+from mir_graph.models.idefics3 import Idefics3
 from mir_graph.models.llama import Llama
 from mir_graph.models.mistral import Mistral
 from mir_graph.models.mixtral import Mixtral
 from mir_graph.models.qwen2 import Qwen2
 from mir_graph.models.qwen3 import Qwen3
 from mir_graph.models.qwen3_moe import Qwen3Moe
+from mir_graph.models.qwen3_vl import Qwen3VL
+from mir_graph.models.vision import Vision
 
 FAMILIES: dict[str, type[Family]] = {
     "gpt_oss": GptOss,
@@ -27,6 +30,8 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
 }
+# Wrappers whose `text_config` is of one of those families, and whose tower we run.
+TOWERS: dict[str, type[Vision]] = {"idefics3": Idefics3, "qwen3_vl": Qwen3VL, "smolvlm": Idefics3}
 
 # Settings that change the maths, each with the values at which it does nothing.
 # A family that implements one declares it as a field, which lifts the refusal.
@@ -65,14 +70,19 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 _INHERITED = ("tie_word_embeddings", "quantization", "quantization_config")
 
 
-def parse_config(raw: Mapping[str, Any], source: str = "config.json") -> DecoderConfig:
-    """Check and normalize a config. `source` names it in errors."""
+def parse_config(
+    raw: Mapping[str, Any], source: str = "config.json", processor: Mapping[str, Any] | None = None
+) -> DecoderConfig:
+    """Check and normalize a config and its image `processor`. `source` names them in errors."""
     try:
+        tower = tower_of(raw) if isinstance(raw.get("vision_config"), Mapping) else None
+        vision = tower.parse(raw, processor or {}) if tower else None
         raw = _text_settings(raw)
         family = _family(raw.get("model_type"))
         lacking = {key: ok for key, ok in _NEUTRAL.items() if key not in family.model_fields}
         refuse_unless_neutral(raw, lacking)
-        return family.model_validate(raw).normalize(raw)
+        config = family.model_validate(raw).normalize(raw)
+        return DecoderConfig.model_validate({**dict(config), "vision": vision})
     except ValidationError as error:
         raise CheckpointError(f"{source}: {_describe(error)}.") from None
     except ValueError as error:
@@ -100,12 +110,19 @@ def explicit_config(raw: Mapping[str, Any], config: DecoderConfig) -> dict[str, 
     return flat
 
 
+def tower_of(raw: Mapping[str, Any]) -> type[Vision] | None:
+    wraps = isinstance(raw.get("text_config"), Mapping)
+    return TOWERS.get(str(raw.get("model_type"))) if wraps else None
+
+
 def _text_settings(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     nested = raw.get("text_config")
     if nested is None:
         return raw
     if not isinstance(nested, Mapping):
         raise ValueError(f"text_config is {nested!r:.80}. Make it an object or null")
+    if tower := tower_of(raw):
+        nested = tower.text_config(nested)
     if nested.get("model_type") in (None, raw.get("model_type")):
         return {**raw, **nested, "model_type": raw.get("model_type")}
     return {**nested, **{key: raw.get(key) for key in _INHERITED if nested.get(key) is None}}
@@ -115,7 +132,9 @@ def _family(model_type: object) -> type[Family]:
     if isinstance(model_type, str) and model_type in FAMILIES:
         return FAMILIES[model_type]
     fault = "is missing" if model_type is None else f"{model_type!r:.80} is not supported"
-    raise ValueError(f"model_type {fault}. Use one of: {', '.join(FAMILIES)}")
+    if str(model_type) in TOWERS:
+        raise ValueError(f"text_config is missing, which {model_type} needs. Add it")
+    raise ValueError(f"model_type {fault}. Use one of: {', '.join([*FAMILIES, *TOWERS])}")
 
 
 def _describe(error: ValidationError) -> str:

@@ -12,9 +12,9 @@ from mir_graph.errors import CheckpointError, GraphError, UsageError
 from mir_graph.files import data_folder
 from mir_graph.graph.graph import describe
 from mir_graph.models.config import DecoderConfig
-from mir_graph.models.families import parse_config
+from mir_graph.models.families import parse_config, tower_of
 from mir_graph.models.limits import Limits
-from mir_graph.models.stored import as_stored
+from mir_graph.models.stored import as_stored, text_only
 from mir_graph.models.typos import refuse_config_typos, refuse_unknown
 from mir_graph.ops.attention import SplitKV
 
@@ -86,6 +86,15 @@ def read_request(path: Path) -> Source:
     return Source(request.name or path.stem, config, None, request.seed, settings)
 
 
+def _image_processor(folder: Path) -> dict[str, Any] | None:
+    """Its settings are a section of the processor's file, or else have a file of their own."""
+    joint, own = folder / "processor_config.json", folder / "preprocessor_config.json"
+    section = read_json(joint).get("image_processor") if joint.exists() else None
+    if isinstance(section, dict):
+        return section
+    return read_json(own) if own.exists() else None
+
+
 def find_source(
     model: str | os.PathLike[str], weights: bool = True, progress: bool = True
 ) -> Source:
@@ -101,7 +110,11 @@ def find_source(
         use_shipped = not path.exists() and path.parent == Path("plans") and shipped.exists()
         return read_request(shipped if use_shipped else path)
     folder = locate(model, weights=False, progress=False)
-    config = parse_config(read_json(folder / "config.json"), str(folder / "config.json"))
+    raw = read_json(folder / "config.json")
+    processor = _image_processor(folder) if tower_of(raw) else None
+    config = parse_config(raw, str(folder / "config.json"), processor)
+    if config.vision and processor is None:
+        config = text_only(config, f"{folder} has no preprocessor_config.json")
     if weights:  # only now, so that an unsupported model is refused before a long download
         folder = locate(model, progress=progress)
         config = as_stored(config, folder)

@@ -18,6 +18,11 @@ from mir_graph.models.spellings import Spellings
 _ROWS_AT_ONCE = 4096
 
 
+def text_only(config: DecoderConfig, reason: str) -> DecoderConfig:
+    warnings.warn(f"{reason}, so the model takes text only.", stacklevel=2)
+    return config.model_copy(update={"vision": None})
+
+
 def as_stored(config: DecoderConfig, folder: Path) -> DecoderConfig:
     """`config` with the head and the formats that the files have."""
     with Weights(folder) as weights:
@@ -29,6 +34,8 @@ def as_stored(config: DecoderConfig, folder: Path) -> DecoderConfig:
                 stacklevel=2,
             )
             config = config.model_copy(update={"tie_word_embeddings": False})
+        if config.vision and config.vision.PATCH_WEIGHT not in weights:
+            config = text_only(config, f"{folder} has no tensor {config.vision.PATCH_WEIGHT}")
         if config.quantization is None:
             return config
         # mlx-lm's config need not list the layers that it left alone, or packed otherwise.

@@ -20,13 +20,21 @@ def refuse_unknown(section: object, known: Collection[str]) -> None:
             raise ValueError(f"the key {key:.80} is unknown. {hint}")
 
 
-def refuse_config_typos(raw: Mapping[str, Any], config: DecoderConfig) -> None:
-    """A pasted config has many keys that we ignore, so only near misses of absent ones count."""
-    known = {*FAMILIES[config.model_type].model_fields, *_READ_ELSEWHERE.split()}
+def _refuse_near_misses(raw: Mapping[str, Any], known: set[str]) -> None:
     absent = known - raw.keys()
     for key in raw:
         if key not in known and get_close_matches(key[:200], absent, 1, _NEARLY_EQUAL):
             refuse_unknown({key: None}, absent)
+
+
+def refuse_config_typos(raw: Mapping[str, Any], config: DecoderConfig) -> None:
+    """A pasted config has many keys that we ignore, so only near misses of absent ones count."""
+    known = {*FAMILIES[config.model_type].model_fields, *_READ_ELSEWHERE.split()}
+    _refuse_near_misses(raw, known)
+    if config.vision:
+        fields = type(config.vision).model_fields
+        _refuse_near_misses(raw["text_config"], known)
+        _refuse_near_misses(raw["vision_config"], {f.alias or name for name, f in fields.items()})
     if config.quantization and (modules := config.quantization.modules):
         shapes = matrices(config)
         # mlx-lm once listed these too, as not packed.

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -64,6 +65,20 @@ def load_weights(
         for arrays in _gathered(views):
             buffers |= backend.load_weights(arrays, dtypes, advance)
     return buffers
+
+
+def load_tower_weights(
+    backend: Backend, source: Source, tensors: Mapping[str, TensorSpec]
+) -> dict[str, Buffer]:
+    specs = {name: spec for name, spec in tensors.items() if spec.role == "weight"}
+    if source.folder is None:
+        return random_weights(backend, source.config, specs, source.seed)
+    vision = source.config.vision
+    assert vision is not None
+    with Weights(source.folder) as weights:
+        require = partial(weights.require, types=[NUMPY_TYPES[name] for name in _FLOATS])
+        views = {name: vision.stored(require, name, s.shape_at({})) for name, s in specs.items()}
+    return backend.load_weights(views, dict.fromkeys(views, "bf16"), lambda size: None)
 
 
 def _gathered(views: Mapping[str, HostArray | list[HostArray]]) -> Iterator[dict[str, HostArray]]:

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from mir_graph.graph.expr import Int
-from mir_graph.graph.op import Input, Op, Operands, Result, Shapes, State
+from mir_graph.graph.op import Input, Op, Operands, OptionalInput, Result, Shapes, State
 from mir_graph.ops.sample import bitmap_words
 
 LAST_SAMPLED = -1  # in place of a token id: the token that the sequence sampled last
@@ -22,6 +22,7 @@ class BeginStep(Op):
     kind: Literal["begin_step"] = "begin_step"
     message: Input
     last_tokens: Input  # as the sampler leaves them
+    shifts: OptionalInput = None  # for each state row: from a token's index to its position
     page_table: State
     slot_tokens: State  # the token in each KV slot, which is every sequence's history
     ids: Result
@@ -44,6 +45,7 @@ class BeginStep(Op):
             self.refuse(f"{t.message.name} is the graph's {t.message.role}, not a message")
         self.expect(t, "page_table", "int32", (None, None))
         self.expect(t, "last_tokens", "int32", (t.page_table.rows, 2))
+        self.expect(t, "shifts", "int32", (t.page_table.rows,))
         self.expect(t, "slot_tokens", "int32", (None, None))
         sizes = {
             **dict.fromkeys(("ids", "positions", "slots"), self.tokens),
@@ -68,6 +70,8 @@ class BeginStep(Op):
         pages = a.page_table[owner, a.positions // page_slots]
         a.slots[:] = pages * page_slots + a.positions % page_slots
         a.slot_tokens.reshape(-1)[a.slots] = a.ids
+        if a.shifts is not None:
+            a.positions[:] += a.shifts[owner]
         a.state_rows[:], a.lengths[:] = rows, past + counts
         a.output_rows[:] = np.arange(a.tokens) if a.every_position else ends - 1
         a.sample_rows[:] = ends - 1 if a.every_position else np.arange(a.sequences)

@@ -22,6 +22,7 @@ def begin_step(context: Context, group: Group) -> list[Launch]:
         "message": Message(op.message, words),
         "staged": write("@message"),
         "last_tokens": read(op.last_tokens),
+        "shifts": read(op.shifts),
         "page_table": update(op.page_table),
         "slot_tokens": update(op.slot_tokens),
         **{name: write(getattr(op, name)) for name in results.split()},
