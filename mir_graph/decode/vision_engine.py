@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from mir_graph.errors import UsageError
 from mir_graph.graph.tensor import HostArray
 from mir_graph.models.config import DecoderConfig
 from mir_graph.models.limits import Limits
-from mir_graph.models.vision import Tile
+from mir_graph.models.vision import Tile, Vision
 from mir_graph.planner.plan import Plan, ranges_of
 
 
@@ -48,22 +49,8 @@ class VisionEngine(Engine):
         if self._axes is not None:
             backend.write(self._spliced["image.rope_axes"], self._axes)
         self._shifts: dict[int, int] = {}  # what each state row holds on the device
-        self._checked_tokens = self._checked_with_images
-
-    def _checked_with_images(self, backend: Backend, given: Any, vocab: int) -> list[int] | Buffer:
-        tokens = checked_tokens(backend, given, vocab)
-        if isinstance(tokens, Buffer) or tokens is given:
-            return tokens
-        tokens = keeping_images(given, tokens, self._vision)
-        for tile in {token.tile for token in tokens if type(token) is ImageToken}:
-            if tile.vision != self._vision:
-                raise UsageError("these image tokens were encoded by a model of another shape")
-            if tile.tokens > self.tower.most_tokens:
-                raise UsageError(
-                    f"an image has {tile.tokens} tokens, and max_context is "
-                    f"{self.limits.max_context}: make it smaller, or load with a larger max_context"
-                )
-        return tokens
+        # No bound method, whose cycle would keep the memory of a closed model.
+        self._checked_tokens = partial(_checked_with_images, self._vision, tower.most_tokens)
 
     def _launch(
         self,
@@ -117,6 +104,24 @@ class VisionEngine(Engine):
         if self._shifts.pop(row, None) != shift:
             self.backend.write(self.state["shifts"].rows(row, row + 1), np.array([shift], np.int32))
         self._shifts[row] = shift
+
+
+def _checked_with_images(
+    vision: Vision, most: int, backend: Backend, given: Any, vocab: int
+) -> list[int] | Buffer:
+    tokens = checked_tokens(backend, given, vocab)
+    if isinstance(tokens, Buffer) or tokens is given:
+        return tokens
+    tokens = keeping_images(given, tokens, vision)
+    for tile in {token.tile for token in tokens if type(token) is ImageToken}:
+        if tile.vision != vision:
+            raise UsageError("these image tokens were encoded by a model of another shape")
+        if tile.tokens > most:
+            raise UsageError(
+                f"an image has {tile.tokens} tokens, and max_context is {most}: make it smaller, "
+                "or load with a larger max_context"
+            )
+    return tokens
 
 
 def _shift_after(sequence: Sequence, past: int) -> int:

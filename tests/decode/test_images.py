@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -116,6 +117,20 @@ def test_refusals_lose_nothing(load):
         with pytest.raises(mg.UsageError, match=message):
             call()
     oracle("qwen3_vl").check(fed(model, sequence, tokens))
+
+
+def test_an_image_past_the_context_is_refused_from_its_first_token(load):
+    model = load("qwen3_vl", max_context=16)
+    with pytest.raises(mg.UsageError, match="an image has 25 tokens, and max_context is 16"):
+        model.step({model.sequence(): model.encode("?", images=picture(40, 40))[:8]})
+
+
+def test_closing_frees_the_tower_at_once(load):
+    model = load("qwen3_vl")
+    fed(model, model.sequence(), model.encode(CHAT, images=pictures()))
+    tower = weakref.ref(model._handle.engine().tower)
+    model.close()
+    assert tower() is None
 
 
 def test_the_example(load):
