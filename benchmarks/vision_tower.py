@@ -1,4 +1,4 @@
-"""SmolVLM's tower and connector beside those of transformers, in bfloat16 with random weights.
+"""SmolVLM's tower and connector beside those of transformers, on the same random weights.
 
 python benchmarks/vision_tower.py
 """
@@ -15,12 +15,29 @@ from transformers import Idefics3Config
 from transformers.models.idefics3 import modeling_idefics3 as idefics3
 
 from mir_graph.backends import open_backend
+from mir_graph.backends.base import Backend, Buffer
 from mir_graph.decode.loading import load_tower
 from mir_graph.files import data_folder
+from mir_graph.graph.tensor import widen
 from mir_graph.models.request import find_source
 
 REQUEST = data_folder("plans") / "smolvlm-256m.json"
 TILES = (1, 17)  # the least and the most that one image gives
+
+
+class Peer(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        config = Idefics3Config(**json.loads(REQUEST.read_text())["config"], pad_token_id=None)
+        self.vision_model = idefics3.Idefics3VisionTransformer._from_config(config.vision_config)
+        self.connector = idefics3.Idefics3Connector(config)
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.connector(self.vision_model(pixels.cuda()).last_hidden_state)
+
+
+def as_tensor(backend: Backend, buffer: Buffer) -> torch.Tensor:
+    return torch.from_numpy(widen(backend.read(buffer))).cuda()
 
 
 def milliseconds(work: Callable[[], object], wait: Callable[[], None], runs: int = 20) -> float:
@@ -38,23 +55,29 @@ def milliseconds(work: Callable[[], object], wait: Callable[[], None], runs: int
 @torch.inference_mode()
 def main() -> None:
     backend, source = open_backend("cuda"), find_source(REQUEST)
-    config = Idefics3Config(**json.loads(REQUEST.read_text())["config"], pad_token_id=None)
+    vision = source.config.vision
+    image = Image.merge("RGB", [Image.effect_noise((512, 512), 60) for _ in range(3)])
+    tile = vision._tile(image)
+    pixels = torch.from_numpy(widen(vision.processor.normalized(image)))[None]
     with torch.device("cuda"):
-        encoder = idefics3.Idefics3VisionTransformer._from_config(config.vision_config)
-        encoder, connector = encoder.bfloat16(), idefics3.Idefics3Connector(config).bfloat16()
-
-    def peer(pixels: torch.Tensor) -> torch.Tensor:
-        return connector(encoder(pixels.cuda()).last_hidden_state)
-
+        peer = Peer()
+    print(f"{backend.device.name}; transformers in bfloat16 with sdpa")
     with backend.active:
         tower = load_tower(backend, source, source.limits(), eager=False)
-        tile = source.config.vision.cut(Image.effect_noise((512, 512), 60).convert("RGB"))[-2]
-        print(f"{backend.device.name}; transformers with {encoder.config._attn_implementation}")
+        for name, weight in peer.named_parameters("model"):
+            weight.copy_(as_tensor(backend, tower.instance.bindings.buffers[name]).view_as(weight))
+        exact = peer(pixels)[0]
+        tower.launch([tile])
+        features = as_tensor(backend, tower.features["features.0"].rows(0, tile.tokens))
+        results = features, peer.bfloat16()(pixels.bfloat16())[0]
+        ours, theirs = ((result - exact).norm() / exact.norm() for result in results)
+        print(f"relative error from float32: {ours:.4f} against {theirs:.4f}")
+
         for count in TILES:
-            pixels = torch.randn(count, 3, 512, 512, dtype=torch.bfloat16)
+            batch = pixels.bfloat16().repeat(count, 1, 1, 1)
             for label, our_work, their_work in [
-                ("from the host", partial(tower.launch, [tile] * count), partial(peer, pixels)),
-                ("on the device", tower.instance.launch, partial(peer, pixels.cuda())),
+                ("from the host", partial(tower.launch, [tile] * count), partial(peer, batch)),
+                ("on the device", tower.instance.launch, partial(peer, batch.cuda())),
             ]:
                 ours = milliseconds(our_work, backend.synchronize)
                 theirs = milliseconds(their_work, torch.cuda.synchronize)
