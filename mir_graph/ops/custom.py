@@ -52,7 +52,9 @@ class CustomOp:
         self._signature = {key: self._read(key, text) for key, text in signature.items()}
         identity = repr((name, source, self._signature, overlaps))
         self._digest = hashlib.sha256(identity.encode()).hexdigest()[:32]
-        _DEFINED[self._digest] = self
+        # Ops with one digest run one kernel, so any one's definition serves them all.
+        if definition is not None or self._digest not in _DEFINED:
+            _DEFINED[self._digest] = self
 
     def _read(self, parameter: str, text: str) -> tuple[str, str]:
         match text.split():

@@ -60,6 +60,12 @@ def test_a_saved_plan_needs_its_op_defined(backend, monkeypatch):
         run(plan, backend, DATA, tokens=1)
 
 
+def test_a_later_op_without_a_definition_does_not_take_an_earlier_ones():
+    graph = graph_with(ops.CustomOp("scale", SOURCE, SIGNATURE, rule, definition))
+    ops.CustomOp("scale", SOURCE, SIGNATURE, rule)
+    assert not run(graph, "reference", DATA, tokens=1, by=0).astype(float).any()
+
+
 def test_the_reference_backend_needs_a_definition():
     with pytest.raises(mg.GraphError, match="scale: it has no NumPy definition"):
         run(
