@@ -62,7 +62,7 @@ def inspect(
         str | None, typer.Option(metavar="CARD", help="Plan for this card, such as h100 or a100.")
     ] = None,
     graph: Annotated[
-        Literal["decode", "chunks"] | None, typer.Option(help="Which of a model's graphs.")
+        Literal["decode", "chunks", "tower"] | None, typer.Option(help="Which of a model's graphs.")
     ] = None,
     at: At = None,
     after: Annotated[

@@ -48,7 +48,7 @@ def describe(subject: Subject, graph: str, values: Values, after: str = PASSES[-
             {"name": name, "offset": at.offset, "bytes": at.bytes, "nodes": [at.first, at.last]}
             for name, at in placements.items()
         ],
-        "memory": memory(subject, graph, values),
+        "memory": memory(subject),
         "step": {
             "nodes": sum(node["enabled"] for node in nodes),
             **{key: sum(node[key] for node in nodes) for key in ("bytes", "flops", "floor_us")},
@@ -100,10 +100,10 @@ class Report:
         for graph, plan in subject.plans.items():
             ours, variable = graph == data["graph"], plan.regime_variable
             for regime in plan.regimes:
-                if variable is None or (ours and [regime.low, regime.high] == data["regime"]):
+                if ours and [regime.low, regime.high] == data["regime"]:
                     views.append(data)
                     continue
-                top = {variable: regime.high}
+                top = {variable: regime.high} if variable else {}
                 values = data["values"] | top if ours else subject.values(graph, top)
                 views.append(describe(subject, graph, values, data["after"]))
         return views
@@ -122,9 +122,9 @@ def inspect(
 ) -> Report:
     """Reports on a graph, a plan, a saved plan, a plan request or a model. It runs nothing.
 
-    `device` is as for `plan`, and `limits` as for `load`. `graph` is a model's `"decode"` or
-    `"chunks"`. `at` sets step variables. `after` names a pass to stop at. `change` adds what
-    these other values would rebind, and `against` adds the difference from another target.
+    `device` is as for `plan`, and `limits` as for `load`. `graph` is a model's `"decode"`,
+    `"chunks"` or `"tower"`. `at` sets step variables. `after` names a pass to stop at. `change`
+    adds what these other values would rebind, and `against` the difference from another target.
     """
     if after is not None and after not in PASSES:
         raise UsageError(f"there is no pass named {after!r}; they are {', '.join(PASSES)}")

@@ -13,6 +13,7 @@ from mir_graph.graph.expr import Values, evaluate, names_in
 from mir_graph.graph.graph import Graph
 from mir_graph.models.decoder import step_graph
 from mir_graph.models.request import find_source
+from mir_graph.models.tower import tower_graph
 from mir_graph.planner.device import card
 from mir_graph.planner.plan import Plan, ranges_of
 from mir_graph.planner.planner import make_plan
@@ -24,7 +25,7 @@ USUAL_CONTEXT = 256  # as for `bench`
 @dataclass(frozen=True)
 class Subject:
     name: str
-    plans: dict[str, Plan]  # a model's "decode" and "chunks", or a lone "graph"
+    plans: dict[str, Plan]  # a model's "decode", "chunks" and any "tower", or a lone "graph"
     is_model: bool
 
     def graph_named(self, graph: str | None) -> str:
@@ -36,7 +37,7 @@ class Subject:
         """The step variables: as given, and otherwise as in a usual step."""
         plan = self.plans[graph]
         values = changed(plan, {v.name: v.initial for v in plan.variables}, given)
-        if self.is_model and "longest" not in given:
+        if self.is_model and "longest" in values and "longest" not in given:
             context = max(USUAL_CONTEXT, values["tokens"] if graph == "chunks" else 0)
             return {**values, "longest": min(context, ranges_of(plan)["longest"][1])}
         return values
@@ -73,11 +74,13 @@ def find_subject(
     chosen = card(device) if isinstance(device, str) else local_device(device or 0)
     if not isinstance(target, Model) and is_model(target):
         source = find_source(target, weights=False)  # type: ignore[arg-type]
-        sizes = source.limits(**limits)
-        plans = {
-            name: make_plan(step_graph(source.config, sizes, chunks=name == "chunks"), chosen)
-            for name in ("decode", "chunks")
+        config, sizes = source.config, source.limits(**limits)
+        graphs = {
+            name: step_graph(config, sizes, name == "chunks") for name in ("decode", "chunks")
         }
+        if config.vision:
+            graphs["tower"] = tower_graph(config.vision, config.hidden_size, sizes)
+        plans = {name: make_plan(graph, chosen) for name, graph in graphs.items()}
         return Subject(source.name, plans, True)
     fixed = [*limits] if device is None or isinstance(target, Graph) else [*limits, "device"]
     if fixed and not lenient:

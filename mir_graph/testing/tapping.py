@@ -20,18 +20,21 @@ class Tap:
     The graph is replayed in parts, with a copy to the host between them, so each node still runs
     once with the parameters that it was rebound to. A result that is fused away never reaches
     memory: it is worked out in NumPy from its node's replayed inputs, and listed in `recomputed`.
+    With `tower=True`, the names are those of a model's vision tower.
     """
 
-    def __init__(self, target: Executor | Model, *names: str) -> None:
+    def __init__(self, target: Executor | Model, *names: str, tower: bool = False) -> None:
         if isinstance(target, Executor):
             with target._open() as instance:
                 self._instances = [instance]
         elif isinstance(target, Model):
             with target._handle.lock:
                 engine = target._handle.engine()
-            self._instances = [engine.decode, engine.chunks]
+            self._instances = [i for n, i in engine.instances.items() if (n == "tower") == tower]
         else:
             raise UsageError(f"a Tap needs an Executor or a Model, not {type(target).__name__}")
+        if tower and not (isinstance(target, Model) and self._instances):
+            raise UsageError("tower=True needs a model that takes images")
         specs = (spec for instance in self._instances for spec in instance.plan.tensors.values())
         known = [spec.name for spec in specs if spec.role in ("temporary", "output")]
         for name in names:

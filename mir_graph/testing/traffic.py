@@ -1,14 +1,16 @@
-"""Seeded use of a model through its public calls: prompts, batches, forks, cuts and samplers."""
+"""Seeded use of a model through its public calls: prompts, images, forks, cuts and samplers."""
 
 from collections.abc import Iterator
 from itertools import cycle
 
 import numpy as np
 
+from mir_graph.decode.images import tokens_of
 from mir_graph.decode.model import Model
 from mir_graph.decode.sampling import Sampling
 from mir_graph.decode.sequence import Sequence
 from mir_graph.models.limits import PAGE_SLOTS
+from mir_graph.models.vision import Tile, Vision
 from mir_graph.planner.costs import cost_of
 from mir_graph.testing.inputs import draw
 
@@ -32,6 +34,7 @@ class Traffic:
     def __init__(self, model: Model, rng: np.random.Generator) -> None:
         self._model, self._rng = model, rng
         self._pool_tokens = model.free_kv_tokens
+        self._vision = model._source.config.vision
         self._open: list[Sequence] = []
         self._most_open = min(model.max_batch, model._limits.state_rows)
 
@@ -50,15 +53,15 @@ class Traffic:
             for index in rng.permutation(len(prompts)):
                 regime = prompts[index]
                 tokens = draw(rng, regime.low, min(regime.high, max(regime.low, longest)))
-                self._step(draw(rng, 1, min(tokens - 1, self._most_open)), tokens)
+                self._step(draw(rng, 1, max(1, min(tokens - 1, self._most_open))), tokens, True)
                 yield
                 regime = next(batches)
                 for _ in range(2):  # the second is rebound within the regime
                     batch = min(draw(rng, regime.low, regime.high), self._most_open)
-                    self._step(batch, batch)
+                    self._step(batch, batch, False)
                     yield
 
-    def _step(self, batch: int, tokens: int) -> None:
+    def _step(self, batch: int, tokens: int, prompt: bool) -> None:
         model, rng = self._model, self._rng
         batch = min(batch, max(1, self._pool_tokens // (4 * PAGE_SLOTS)))
         tokens = max(batch, min(tokens, self._pool_tokens - PAGE_SLOTS * batch))
@@ -71,14 +74,32 @@ class Traffic:
         for sequence in sorted(self._open, key=len):
             if model.free_kv_tokens < tokens + 2 * PAGE_SLOTS * batch:
                 sequence.truncate(0)
-        feeds = {
+        feeds: dict[Sequence, list[int] | None] = {
             sequence: None
             if count == 1 and sequence._has_token and rng.random() < 0.5
-            else rng.integers(model.vocab_size, size=count)
+            else self._ids(count)
             for sequence, count in zip(chosen, counts, strict=True)
         }
+        if prompt and self._vision:
+            image = self._image_tokens(self._vision)[: counts[0]]
+            feeds[chosen[0]] = self._ids(counts[0] - len(image)) + image
         every = tokens <= 64 and rng.random() < 0.3
         model.step(feeds, logits="all" if every else "last", hidden=rng.random() < 0.3)
+
+    def _ids(self, count: int) -> list[int]:
+        ids = self._rng.integers(self._model.vocab_size, size=count).tolist()
+        mark = self._vision and self._vision.image_token_id
+        return [0 if token == mark else token for token in ids]
+
+    def _image_tokens(self, vision: Vision) -> list[int]:
+        """Those of a tile or two of noise, as far as the context has room for them."""
+        from PIL import Image
+
+        height, width = self._rng.integers(16, 200, 2)
+        noise = Image.fromarray(self._rng.integers(256, size=(height, width, 3), dtype=np.uint8))
+        tiles = [piece for piece in vision.cut(noise) if isinstance(piece, Tile)]
+        fitting = [tile for tile in tiles if tile.tokens <= self._model.max_context]
+        return [token for tile in fitting[: draw(self._rng, 1, 2)] for token in tokens_of(tile)]
 
     def _churn(self, batch: int) -> None:
         rng, sequences = self._rng, self._open

@@ -80,7 +80,7 @@ def _checked(result: Verification, instances: list[Instance], tolerance: float) 
     result.worst_error = max(checker.worst_error for checker in checkers)
     missed = sum(len(i.plan.regimes) for i in instances) - sum(len(c.regimes) for c in checkers)
     if missed and result:
-        result.notes.append(f"{missed} regime(s) were audited but never launched: take more steps")
+        result.notes.append(f"{missed} regime(s) were audited but never launched by these steps")
     if not checkers[0].thorough:
         result.notes.append(
             "the weights are large, so each kernel met its definition once a regime"
@@ -135,7 +135,7 @@ def _verify_model(
         result.faults = [fault for plan in model.plans.values() for fault in audit(plan)]
         if result:
             engine = model._handle.engine()
-            with _checked(result, [engine.decode, engine.chunks], tolerance):
+            with _checked(result, list(engine.instances.values()), tolerance):
                 pools = [b for name, b in engine.state.items() if name.endswith("_pages")]
                 Poisoner(engine.backend)(pools)
                 traffic = Traffic(model, rng).steps()

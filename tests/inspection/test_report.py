@@ -58,11 +58,12 @@ def test_layers_that_alternate_fold_in_pairs():
     assert max(repeat["count"] for repeat in data["repeats"]) in (11, 12)
 
 
-def test_memory_is_what_a_load_allocates(backend, tiny):
-    with mg.load(tiny(), backend=backend) as model:
+@pytest.mark.parametrize("name", ["llama", "qwen3_vl"])
+def test_memory_is_what_a_load_allocates(backend, tiny, name):
+    with mg.load(tiny(name), backend=backend) as model:
         model.step({model.sequence(): [1]})
         allocated = model._handle.engine().backend.allocated_bytes
-    memory = inspect(tiny()).data["memory"]
+    memory = inspect(tiny(name)).data["memory"]
     mapped = memory["weight_bytes"] if backend == "reference" else 0
     assert memory["total_bytes"] == pytest.approx(allocated + mapped, rel=0.02)
 
@@ -132,9 +133,12 @@ def test_a_diff_lists_what_changed_and_nothing_else(tmp_path):
     assert {"name": "layers.5.linear0", "action": "add", "changes": {}} in nodes
 
 
-def test_a_loaded_model_reports_as_its_name_does(tiny):
-    with mg.load(tiny(), backend="reference") as model:
-        assert inspect(model).data == inspect(tiny(), device="h100").data
+@pytest.mark.parametrize("graph", ["decode", "chunks", "tower"])
+def test_a_loaded_model_reports_as_its_name_does(tiny, graph):
+    with mg.load(tiny("idefics3"), backend="reference") as model:
+        loaded = inspect(model, graph=graph)
+    assert loaded.data == inspect(tiny("idefics3"), graph=graph, device="h100").data
+    assert '"graph": "tower"' in loaded.html()
 
 
 def test_names_stay_text_in_the_terminal_and_the_page():

@@ -39,6 +39,11 @@ def test_prompt_plans_are_sound(tiny, name, card):
     assert audit(model_plan(tiny(name), chunks=True, card=card)) == []
 
 
+def test_a_vision_models_plans_are_sound(tiny):
+    with mg.load(tiny("qwen3_vl"), backend="reference") as model:
+        assert [audit(plan) for plan in model.plans.values()] == [[], [], []]
+
+
 def test_a_missing_edge_before_an_early_read_is_named(tiny):
     plan = model_plan(tiny())
     last_plain = max(index for index, node in enumerate(plan.nodes) if node.edge == "plain")

@@ -5,6 +5,7 @@ import mir_graph as mg
 from mir_graph.testing import Tap
 from tests.harness import assert_close, assert_same_bits, executor, normal
 from tests.testing.plans import block
+from tests.tiny_vision import IMAGE_ID, picture
 
 SHAPES = {"x": (40, 64), "gain": (64,), "gate": (128, 64), "up": (128, 64), "down": (64, 128)}
 DATA = {name: normal(seed, *shape, scale=0.5) for seed, (name, shape) in enumerate(SHAPES.items())}
@@ -39,6 +40,15 @@ def test_a_tap_leaves_a_models_steps_as_they_were(load):
     assert tap["layers.0.add1"].shape == (1, 256)
     assert_same_bits(tap["logits"], tapped[-1])
     assert_same_bits(np.stack(tapped), np.stack(logits(model)))
+
+
+def test_a_tap_reads_a_vision_tower(load):
+    model = load("idefics3")
+    tokens = model.encode("What is this?", images=picture(40, 40))
+    with Tap(model, "features.0", "layers.0.add0", tower=True) as tap:
+        model.step({model.sequence(): tokens})
+    assert len(tap["features.0"]) == tokens.count(IMAGE_ID)
+    assert np.isfinite(tap["layers.0.add0"].astype(float)).all()
 
 
 def test_misuse_is_refused():

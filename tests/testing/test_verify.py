@@ -10,6 +10,7 @@ from mir_graph import ops
 from mir_graph.backends.reference import ReferenceRunner
 from mir_graph.backends.replay import Replay
 from mir_graph.testing import verify
+from mir_graph.testing.checking import Checker
 from mir_graph.testing.verifying import drive_graph
 from tests.backends.test_executor import doubler, example
 from tests.ops.test_custom import SIGNATURE, SOURCE, definition, graph_with, rule
@@ -53,6 +54,15 @@ def test_a_sound_model_passes_in_every_regime(backend, tiny, name, kv_dtype):
 def test_packed_and_expert_models_pass(backend, tiny, name):
     result = verify(tiny(name), backend=backend, steps=6, max_step_tokens=64)
     assert result, str(result)
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl"])
+def test_a_vision_model_is_given_images(backend, tiny, name, monkeypatch):
+    launched, launch = [], Checker.launch
+    monkeypatch.setattr(Checker, "launch", lambda self: (launch(self), launched.append(self)))
+    result = verify(tiny(name), backend=backend, steps=12, max_step_tokens=64)
+    assert result, str(result)
+    assert len(set(launched)) == 3
 
 
 def test_the_traffic_fits_the_tightest_limits(tiny):

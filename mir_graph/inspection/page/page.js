@@ -64,13 +64,13 @@ function drawHeader({ device, step, profile, memory, after }) {
   };
   fill("figures", Object.entries(figures).map(([name, value]) =>
     h("div", {}, h("dt", {}, name), h("dd", {}, value))));
-  fill("regimes", views.flatMap((view, at) => view.regime_variable === null ? [] : [
+  fill("regimes", views.flatMap((view, at) => views.length === 1 ? [] : [
     view.graph !== views[at - 1]?.graph && h("span", { class: "soft" },
-      `${view.graph === "graph" ? "" : `${view.graph} graph, `}${view.regime_variable}:`),
+      [view.graph !== "graph" && `${view.graph} graph`, view.regime_variable].filter(Boolean).join(", ") + ":"),
     h("button", {
       id: `regime-${at}`, "aria-pressed": view === state.view,
       click: choose({ view, node: null, variable: null, buffer: null }),
-    }, span(view.regime)),
+    }, view.regime_variable ? span(view.regime) : "all"),
   ]));
 }
 
