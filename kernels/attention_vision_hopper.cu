@@ -42,15 +42,6 @@ struct Ring {
   }
 };
 
-// Warpgroups take turns at the tensor cores, so that one's softmax runs beside another's products.
-// Barrier 0 is the block's, and barrier 1 is for all warpgroups that multiply.
-__device__ inline void await_turn(int warpgroup) {
-  if constexpr (TURNS) asm volatile("bar.sync %0, 256;" :: "r"(2 + warpgroup) : "memory");
-}
-__device__ inline void pass_turn(int warpgroup) {
-  if constexpr (TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(warpgroup == WARPGROUPS - 1 ? 2 : 3 + warpgroup) : "memory");
-}
-
 __device__ inline void start_scores(float (&scores)[TILE / 8][4], u64 queries, const Panels<TILE>& tile) {
   const u64 keys = swizzled_operand(tile);
   // Operands count in 16 bytes, and a panel has four steps of 16 dims.
@@ -86,7 +77,7 @@ __device__ inline void hide_after(int count, float (&scores)[TILE / 8][4], Panel
     for (auto& panel : values) reinterpret_cast<uint4*>(panel[token])[threadIdx.x % 8] = {};
   }
   publish_barriers();
-  asm volatile("bar.sync 1, %0;" :: "n"(MATH_THREADS) : "memory");
+  asm volatile("bar.sync 1, %0;" :: "n"(MATH_THREADS) : "memory");  // each reads what all cleared
 }
 
 extern "C" __global__ __launch_bounds__(MATH_THREADS + 128, 1) void attention_vision_hopper(
@@ -152,31 +143,25 @@ extern "C" __global__ __launch_bounds__(MATH_THREADS + 128, 1) void attention_vi
     keep_weights();
     value_ring.acquire(0);
 
-    if (warpgroup == WARPGROUPS - 1) pass_turn(warpgroup);
 #pragma unroll 1
     for (u32 step = 1; step < steps; step++) {
       key_ring.acquire(step);
-      if (!OVERLAP) value_ring.acquire(step - 1);
-      await_turn(warpgroup);
       start_scores(scores, queries, tiles.keys[step % STAGES]);
       start_sums(softmax.sums, weights, tiles.values[(step - 1) % STAGES]);
-      pass_turn(warpgroup);
       wgmma_wait<1>();
       pin_fragments(scores);
       key_ring.release(step);
       const float shrink[2] = {softmax.weigh_row(0, scores, scale), softmax.weigh_row(1, scores, scale)};
       pin_fragments(scores);
       // Here, since its loop stops ptxas from lifting the next wait above the softmax.
-      if (OVERLAP) value_ring.acquire(step);
+      value_ring.acquire(step);
       wgmma_wait<0>();
       pin_fragments(softmax.sums), pin_fragments(weights);
       value_ring.release(step - 1);
       softmax.rescale(0, shrink[0]), softmax.rescale(1, shrink[1]);
       keep_weights();
     }
-    if (warpgroup == 0) await_turn(warpgroup);  // leaves no barrier half arrived at
 
-    if (!OVERLAP) value_ring.acquire(steps - 1);
     start_sums(softmax.sums, weights, tiles.values[(steps - 1) % STAGES]);
     wgmma_wait<0>();
     pin_fragments(softmax.sums);

@@ -58,7 +58,7 @@ def test_every_length_around_a_tile_ignores_the_rows_after_it(backend, heads, kv
     if dim == 1:
         data["values"] += 4  # a lone value near zero has no neighbours to set its tolerance
     with executor(graph_for(data), backend, data) as runner:
-        for tokens in (900, 384, 257, 129, 128, 127, 2, 1):
+        for tokens in (900, 384, 257, 193, 129, 128, 127, 2, 1):
             for name in NAMES:
                 data[name][tokens:] = np.nan
                 runner.write(name, data[name])

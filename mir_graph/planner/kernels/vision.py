@@ -15,12 +15,11 @@ from mir_graph.planner.kernels.attention import tiling_of
 from mir_graph.planner.kernels.rowwise import _spread
 from mir_graph.planner.launch import Argument, Launch, Scalar, TensorMap, kernel, read, real, write
 
-WGMMA_DIMS = (64, 72, 80, 128)
-WARPGROUPS = 2  # that multiply, each for 64 queries
+# For each head dim on wgmma, the warpgroups that take 64 queries each. A third hides more of the
+# softmax, but leaves too few registers above dim 72, and too few blocks for a small tower at 64.
+WARPGROUPS = {64: 2, 72: 3, 80: 2, 128: 2}
 KEY_TILE = 128
 STAGES = 2
-TURNS = 1
-OVERLAP = 1
 
 
 def _tiles(t: Operands, rows: int, per_token: int = 1) -> int | Expr:
@@ -40,7 +39,7 @@ def _ending(op: VisionAttention, t: Operands) -> dict[str, Argument]:
 
 def _on_wgmma(op: VisionAttention, t: Operands) -> Launch:
     _, heads, dim = t.query.shape
-    kv_heads, rows = t.keys.dim(1), 64 * WARPGROUPS
+    kv_heads, rows = t.keys.dim(1), 64 * WARPGROUPS[dim]
     variant = kernel(
         "attention_vision_hopper",
         shared_bytes=(rows + 2 * STAGES * KEY_TILE) * 128 * -(-dim // 64) + 1024,
@@ -48,11 +47,9 @@ def _on_wgmma(op: VisionAttention, t: Operands) -> Launch:
         HEADS=heads,
         GROUP=heads // kv_heads,
         DIM=dim,
-        WARPGROUPS=WARPGROUPS,
+        WARPGROUPS=WARPGROUPS[dim],
         TILE=KEY_TILE,
         STAGES=STAGES,
-        TURNS=TURNS,
-        OVERLAP=OVERLAP,
     )
     arguments: dict[str, Argument] = {
         "query": TensorMap(op.query, t.query.width, rows, heads=heads),
@@ -61,7 +58,7 @@ def _on_wgmma(op: VisionAttention, t: Operands) -> Launch:
         **_ending(op, t),
     }
     reason = f"tiles of {rows} queries by {KEY_TILE} keys on wgmma"
-    block = (128 * (WARPGROUPS + 1), 1, 1)
+    block = (128 * (WARPGROUPS[dim] + 1), 1, 1)
     return Launch(variant, (_tiles(t, rows), heads, 1), block, arguments, reason)
 
 
@@ -89,7 +86,7 @@ def _on_mma(context: Context, op: VisionAttention, t: Operands) -> Launch:
 
 def attention(context: Context, group: Group) -> list[Launch]:
     op, t = context.anchor(group, VisionAttention)
-    tuned = context.device.hopper and t.query.dim(2) in WGMMA_DIMS
+    tuned = context.device.hopper and t.query.dim(2) in WARPGROUPS
     return [_on_wgmma(op, t) if tuned else _on_mma(context, op, t)]
 
 
