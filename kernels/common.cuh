@@ -16,6 +16,13 @@ __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / 
 __host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 __device__ inline bool in_range(int index, int size) { return u32(index) < u32(size); }
 
+// The warp's number, in a form that the compiler knows to be the same in all lanes.
+template <int BLOCK> __device__ inline int uniform_warp() {
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  __builtin_assume(warp >= 0 && warp < BLOCK / 32);
+  return warp;
+}
+
 template <class T> __device__ inline T pick(int index, T a, T b, T c) {
   return index == 0 ? a : index == 1 ? b : c;
 }
@@ -86,12 +93,21 @@ template <int COUNT> __device__ inline void store_floats(bf16* to, const float (
   *reinterpret_cast<Packed<COUNT>*>(to) = packed;
 }
 
-enum Activation { SILU, GELU_TANH };
+enum Activation { SILU, GELU_TANH, CLAMPED_SWIGLU };
 
 __device__ inline float activate(int activation, float x) {
-  // tanh-GELU is x * sigmoid(2u), so both kinds share the last step.
-  const float t = activation == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
+  // tanh-GELU is x * sigmoid(2u), so all kinds share the last step.
+  const float t = activation == GELU_TANH ? 1.5957691216f * (x + 0.044715f * x * x * x)
+                  : activation == SILU    ? x : 1.702f * x;
   return __fdividef(x, 1.f + __expf(-t));
+}
+
+__device__ inline float gate(int activation, float x, float up, float limit) {
+  if (activation == CLAMPED_SWIGLU) {  // by comparisons, which let a NaN through
+    x = x > limit ? limit : x;
+    up = (up > limit ? limit : up < -limit ? -limit : up) + 1.f;
+  }
+  return activate(activation, x) * up;
 }
 
 struct Sum {
@@ -125,15 +141,20 @@ __device__ inline T block_reduce(T value, Combine combine) {
   return value;
 }
 
+// The sum of `value` over this lane and those before it.
+template <class T> __device__ inline T warp_prefix(T value) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const T earlier = __shfl_up_sync(ALL_LANES, value, step);
+    if (threadIdx.x % 32 >= step) value += earlier;
+  }
+  return value;
+}
+
 // The sum of `value` over the threads before this one; `total` gets the sum over all.
 template <int BLOCK, class T> __device__ inline T block_prefix(T value, T& total) {
   __shared__ T of_warp[BLOCK / 32];
-  T through = value;
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const T earlier = __shfl_up_sync(ALL_LANES, through, step);
-    if (threadIdx.x % 32 >= step) through += earlier;
-  }
+  T through = warp_prefix(value);
   __syncthreads();  // an earlier call may still be reading
   if (threadIdx.x % 32 == 31) of_warp[threadIdx.x / 32] = through;
   __syncthreads();

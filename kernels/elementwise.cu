@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 extern "C" __global__ __launch_bounds__(THREADS) void elementwise(
-    const bf16* a, const bf16* b, bf16* out, int width) {
+    const bf16* a, const bf16* b, bf16* out, int width, float limit) {
   let_next_kernel_start();
   wait_for_inputs();
   const int column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
@@ -14,6 +14,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void elementwise(
   load_floats(right, b + at);
 #pragma unroll
   for (int i = 0; i < VECTOR; i++)
-    left[i] = GATED ? activate(ACTIVATION, left[i]) * right[i] : left[i] + right[i];
+    left[i] = GATED ? gate(ACTIVATION, left[i], right[i], limit) : left[i] + right[i];
   store_floats(out + at, left);
 }

@@ -25,25 +25,28 @@ __device__ inline void copy_rows(u8* to, const bf16* matrix, int rows, int k, in
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_portable(
-    const bf16* x, const bf16* w0, const bf16* w1, const bf16* w2,
+    const bf16* x, const bf16* w0, const bf16* w1, const bf16* w2, int k,
     const bf16* bias0, const bf16* bias1, const bf16* bias2, void* out0, void* out1, void* out2,
-    const bf16* residual, float4* partials, u32* counters,
-    const int* count, int tokens, int k, int n0, int n1, int n2, int wide_output) {
+    const bf16* residual, float scale, float limit, float beta, float4* partials, u32* counters,
+    const int* group_rows, const int* group_offsets, const int* targets, int most_rows,
+    const int* count, int tokens, int n0, int n1, int n2, int wide_output) {
   let_next_kernel_start();
   wait_for_inputs();
-  tokens = live_count(count, tokens);
   extern __shared__ __align__(16) u8 ring[];
-  const Tile tile(n0, n1, n2, k);
+  const Tile tile(n0, n1, n2, ceil_div(k, DEPTH), live_count(count, tokens),
+                  {group_rows, group_offsets, targets, most_rows});
+  if (GROUPS && tile.tokens == 0) return;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const bf16* upper = pick(tile.matrix, w0, w1, w2);
+  const size_t above = size_t(tile.group) * tile.n * k;
+  const bf16* upper = pick(tile.matrix, w0, w1, w2) + above;
   const auto fill = [&](int step) {
     if (step < tile.steps) {
       u8* stage = ring + step % STAGES * STAGE_BYTES;
       const int column = (tile.first_step + step) * DEPTH;
       copy_rows<ROWS / 2>(stage, upper, tile.n, k, tile.first_row, column);
-      copy_rows<ROWS / 2>(stage + ROWS / 2 * ROW_BYTES, GATED ? w1 : upper, tile.n, k,
+      copy_rows<ROWS / 2>(stage + ROWS / 2 * ROW_BYTES, GATED ? w1 + above : upper, tile.n, k,
                           tile.lower_row(), column);
-      copy_rows<TOKENS>(stage + ROWS * ROW_BYTES, x, tokens, k, tile.first_token, column);
+      copy_rows<TOKENS>(stage + ROWS * ROW_BYTES, x, tile.first_token + tile.tokens, k, tile.first_token, column);
     }
     commit_copies();
   };
@@ -82,6 +85,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_portable(
     for (int i = 0; i < TOKENS / 8; i++) spill_fragment(spilled, warp * ROWS / 4 + 16 * f, 8 * i, sums[f][i]);
   }
   const Ending ending{pick(tile.matrix, bias0, bias1, bias2), bias1, residual,
-                      pick(tile.matrix, out0, out1, out2), wide_output != 0};
-  finish_tile(spilled, tile, tokens, ending, partials, counters);
+                      pick(tile.matrix, out0, out1, out2), targets, scale, limit, beta, wide_output != 0};
+  finish_tile(spilled, tile, ending, partials, counters);
 }

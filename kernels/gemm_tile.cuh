@@ -1,9 +1,14 @@
-// What the two GEMM kernels share: which tile a block computes, and how the tile is finished.
+// What the GEMM kernels share: which tile a block computes, and how the tile is finished.
 //
-// x[tokens, k] goes through up to three bf16 matrices w_i[n_i, k]. A block computes W * X^T for
+// x[tokens, k] goes through up to three matrices w_i[n_i, k]. A block computes W * X^T for
 // ROWS weight rows and TOKENS tokens, so few tokens need only a narrow instruction. The grid is
 // (token tiles, row tiles of all matrices, splits of k). When GATED, the upper half of a tile
 // comes from w0 and the lower half from w1, and out0 = activation(upper) * lower.
+//
+// With GROUPS, w_i and its bias are stacks of that many, and group g is the group_rows[g] rows of x
+// from group_offsets[g]. The grid is (row tiles, token tiles of all groups), and blocks past the
+// last tile have no tokens. Row i goes to row targets[i] of the output, if there are targets; the
+// tables then have one more group, whose rows get zeros.
 #pragma once
 #include "common.cuh"
 
@@ -11,18 +16,56 @@ constexpr int DEPTH = 64;  // columns of k in one pipeline stage
 constexpr int OUTPUTS = GATED ? ROWS / 2 : ROWS;
 constexpr int SUM_STRIDE = ROWS + 4;  // spreads the transposing writes over all banks
 
-struct Tile {
-  int matrix, n, first_row, first_token, first_step, steps;
+struct Groups {
+  const int *rows, *offsets, *targets;
+  int most_rows;  // a group with more is skipped, as is one that does not lie within x
+};
 
-  __device__ Tile(int n0, int n1, int n2, int k) {
+struct Tile {
+  int matrix, n, first_row, group = 0, first_token, tokens, first_step = 0, steps;
+
+  // Call with whole warps. With GROUPS this waits for the inputs, which hold their tables.
+  __device__ Tile(int n0, int n1, int n2, int all_steps, int all_tokens, const Groups& groups) {
     const int first1 = ceil_div(n0, OUTPUTS), first2 = first1 + ceil_div(n1, OUTPUTS);
-    matrix = GATED ? 0 : (blockIdx.y >= first1) + (blockIdx.y >= first2);
+    const int row_tile = GROUPS ? blockIdx.x : blockIdx.y;
+    matrix = GATED ? 0 : (row_tile >= first1) + (row_tile >= first2);
     n = pick(matrix, n0, n1, n2);
-    first_row = (blockIdx.y - pick(matrix, 0, first1, first2)) * OUTPUTS;
-    first_token = blockIdx.x * TOKENS;
-    const int all_steps = ceil_div(k, DEPTH);
-    first_step = all_steps * blockIdx.z / gridDim.z;
-    steps = all_steps * (blockIdx.z + 1) / gridDim.z - first_step;
+    first_row = (row_tile - pick(matrix, 0, first1, first2)) * OUTPUTS;
+    if constexpr (GROUPS) {
+      wait_for_inputs();
+      find_group(groups, all_tokens);
+      steps = group < GROUPS ? all_steps : 0;
+    } else {
+      first_token = blockIdx.x * TOKENS;
+      tokens = min(TOKENS, all_tokens - first_token);
+      first_step = all_steps * blockIdx.z / gridDim.z;
+      steps = all_steps * (blockIdx.z + 1) / gridDim.z - first_step;
+    }
+  }
+
+  __device__ void find_group(const Groups& groups, int all_tokens) {
+    const int lane = threadIdx.x % 32, count = GROUPS + (groups.targets != nullptr);
+    int index = blockIdx.y;
+    first_token = tokens = 0;
+    for (int base = 0; base < count; base += 32) {
+      const int own = min(base + lane, count - 1), rows = groups.rows[own], offset = groups.offsets[own];
+      const bool valid = base + lane < count && rows > 0 && rows <= groups.most_rows && offset >= 0 &&
+                         offset <= all_tokens - rows;
+      const int tiles = valid ? ceil_div(rows, TOKENS) : 0, through = warp_prefix(tiles);
+      if (const u32 reached = __ballot_sync(ALL_LANES, index < through)) {
+        const int owner = __ffs(reached) - 1, before = (index - (through - tiles)) * TOKENS;
+        group = base + owner;
+        first_token = __shfl_sync(ALL_LANES, offset + before, owner);
+        tokens = __shfl_sync(ALL_LANES, min(TOKENS, rows - before), owner);
+        return;
+      }
+      index -= __shfl_sync(ALL_LANES, through, 31);
+    }
+  }
+
+  // Weights that no other tile will want leave L2 first.
+  __device__ u64 weight_policy() const {
+    return (GROUPS ? TOKENS < 128 : gridDim.x == 1) ? l2_policy<true>() : l2_policy<false>();
   }
 
   // Where the tile's lower half starts, in the matrix that it comes from.
@@ -72,6 +115,8 @@ __device__ inline bool join_splits(float* sums, int tokens, float4* partials, u3
 struct Ending {
   const bf16 *bias, *lower_bias, *residual;
   void* out;
+  const int* targets;
+  float scale, limit, beta;  // of the biased product, of the activation, and of the residual
   bool wide;  // float32 output
 };
 
@@ -84,24 +129,31 @@ template <int WIDTH> __device__ inline void add_row(float (&to)[WIDTH], const bf
 
 // Each thread finishes WIDTH adjacent outputs of one token at a time.
 template <int WIDTH>
-__device__ inline void write_outputs(const float* sums, const Tile& tile, int tokens, const Ending& e) {
+__device__ inline void write_outputs(const float* sums, const Tile& tile, const Ending& e) {
   constexpr int PER_TOKEN = OUTPUTS / WIDTH, BATCH = 4;
   static_assert(THREADS % PER_TOKEN == 0 || WIDTH == 1, "a thread keeps to its columns");
   constexpr int TOKEN_STEP = THREADS / PER_TOKEN;
-  const int column = threadIdx.x % PER_TOKEN * WIDTH, row = tile.first_row + column;
+  const int column = threadIdx.x % PER_TOKEN * WIDTH, row = tile.first_row + column, tokens = tile.tokens;
   if (row >= tile.n || threadIdx.x >= TOKEN_STEP * PER_TOKEN) return;
   float bias[WIDTH] = {}, lower_bias[WIDTH] = {};
-  if (e.bias) add_row(bias, e.bias + row);
-  if (GATED && e.lower_bias) add_row(lower_bias, e.lower_bias + row);
+  const bool has_matrix = !GROUPS || tile.group < GROUPS;
+  if (has_matrix && e.bias) add_row(bias, e.bias + tile.group * tile.n + row);
+  if (has_matrix && GATED && e.lower_bias) add_row(lower_bias, e.lower_bias + tile.group * tile.n + row);
 
   for (int base = threadIdx.x / PER_TOKEN; base < tokens; base += BATCH * TOKEN_STEP) {
-    const auto index = [&](int token) { return size_t(tile.first_token + token) * tile.n + row; };
-    // The residuals are read together: a store between two loads would put them in series.
+    // Loads go together: a store between two of them would put them in series.
+    int out_rows[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      out_rows[i] = tile.first_token + base + i * TOKEN_STEP;
+      if (GROUPS && e.targets && base + i * TOKEN_STEP < tokens) out_rows[i] = e.targets[out_rows[i]];
+    }
+    const auto index = [&](int i) { return size_t(out_rows[i]) * tile.n + row; };
     Packed<WIDTH> carried[BATCH] = {};
 #pragma unroll
     for (int i = 0; i < BATCH; i++)
       if (!GATED && e.residual && base + i * TOKEN_STEP < tokens)
-        carried[i] = *reinterpret_cast<const Packed<WIDTH>*>(e.residual + index(base + i * TOKEN_STEP));
+        carried[i] = *reinterpret_cast<const Packed<WIDTH>*>(e.residual + index(i));
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
       const int token = base + i * TOKEN_STEP;
@@ -112,22 +164,21 @@ __device__ inline void write_outputs(const float* sums, const Tile& tile, int to
       const Floats lower = from[GATED ? PER_TOKEN : 0];
 #pragma unroll
       for (int j = 0; j < WIDTH; j++) {
-        const float upper = value.at[j] + bias[j];
-        value.at[j] = GATED ? activate(ACTIVATION, upper) * (lower.at[j] + lower_bias[j])
-                            : upper + widen(carried[i].at[j]);
+        const float upper = (value.at[j] + bias[j]) * e.scale;
+        value.at[j] = GATED ? gate(ACTIVATION, upper, (lower.at[j] + lower_bias[j]) * e.scale, e.limit)
+                            : upper + e.beta * widen(carried[i].at[j]);
       }
-      if (WIDTH == 1 && e.wide) static_cast<float*>(e.out)[index(token)] = value.at[0];
-      else store_floats(static_cast<bf16*>(e.out) + index(token), value.at);
+      if (WIDTH == 1 && e.wide) static_cast<float*>(e.out)[index(i)] = value.at[0];
+      else store_floats(static_cast<bf16*>(e.out) + index(i), value.at);
     }
   }
 }
 
 // Call with all threads, once they have spilled their fragments.
-__device__ inline void finish_tile(float* sums, const Tile& tile, int all_tokens, const Ending& ending,
+__device__ inline void finish_tile(float* sums, const Tile& tile, const Ending& ending,
                                    float4* partials, u32* counters) {
-  const int tokens = min(TOKENS, all_tokens - tile.first_token);
   __syncthreads();
-  if (gridDim.z > 1 && !join_splits(sums, tokens, partials, counters)) return;
-  if (tile.n % 8 == 0 && !ending.wide) write_outputs<8>(sums, tile, tokens, ending);
-  else write_outputs<1>(sums, tile, tokens, ending);
+  if (!GROUPS && gridDim.z > 1 && !join_splits(sums, tile.tokens, partials, counters)) return;
+  if (tile.n % 8 == 0 && !ending.wide) write_outputs<8>(sums, tile, ending);
+  else write_outputs<1>(sums, tile, ending);
 }

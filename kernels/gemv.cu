@@ -1,33 +1,13 @@
-// One token through up to three bf16 matrices w[N, K] that share the input x[K]:
-//   optional RMS norm of x -> products -> optional biases -> one of
-//   PLAIN   out_i = product_i, plus an optional residual; bf16 or, with WIDE_OUTPUT, float32
-//   GATED   out0 = activation(product0) * product1
-//   ROTARY  out0 = rope(product0); rope(product1) and product2 go to a slot of pools out1 and out2
-// A block takes PAIRS pairs of rows, paired as the ending needs them. Its threads lie along K and
-// hold all their weights in registers, which they fill while the kernel before is still running.
-#include "kv.cuh"
+// The product of gemv_ending.cuh for dense bf16 matrices. A block's threads lie along K and hold
+// all their weights in registers, which they fill while the kernel before is still running.
+#include "gemv_ending.cuh"
 #include "mma.cuh"
-
-enum Ending { PLAIN, GATED, ROTARY };
 
 static_assert(K % 8 == 0, "rows are read 16 bytes at a time");
 static_assert(32 % PAIRS == 0, "one warp finishes all the block's pairs");
 constexpr int CHUNKS = ceil_div(K / 8, THREADS);
 constexpr int PARTIALS = THREADS / 4;
 constexpr int LANES_PER_PAIR = 32 / PAIRS;
-
-__device__ constexpr int pairs_in(int rows) { return ENDING == GATED ? rows : ceil_div(rows, 2); }
-constexpr int FIRST_BLOCK1 = ceil_div(pairs_in(N0), PAIRS);
-constexpr int FIRST_BLOCK2 = FIRST_BLOCK1 + ceil_div(pairs_in(N1), PAIRS);
-
-__device__ inline int2 rows_of(int pair) {
-  if constexpr (ENDING == ROTARY) {
-    constexpr int HALF = (HEAD_DIM + 1) / 2;
-    const int first = pair / HALF * HEAD_DIM + pair % HALF;
-    return make_int2(first, first + HALF);
-  }
-  return ENDING == GATED ? make_int2(pair, pair) : make_int2(2 * pair, 2 * pair + 1);
-}
 
 // This thread's 16 bytes of a row, or zeros past its end. STREAMED data stays out of L1.
 template <bool STREAMED> __device__ inline uint4 load_chunk(const bf16* row, int chunk) {
@@ -72,59 +52,35 @@ __device__ inline float2 add_partials(const float2* partials) {
 extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv(
     const bf16* x, const bf16* w0, const bf16* w1, const bf16* w2,
     const bf16* bias0, const bf16* bias1, const bf16* bias2, void* out0, void* out1, void* out2,
-    const bf16* residual, const bf16* norm_weight, float epsilon,
+    const bf16* residual, float scale, float limit, const bf16* norm_weight, float epsilon,
     const int* positions, const float* frequencies, float factor,
     const int* slots, int slot_count, float key_scale, float value_scale) {
   let_next_kernel_start();
-  const int block = blockIdx.x;
-  const int matrix = ENDING == GATED || N1 == 0 ? 0 : (block >= FIRST_BLOCK1) + (block >= FIRST_BLOCK2);
-  const int rows = pick(matrix, N0, N1, N2);
-  const int first_pair = (block - pick(matrix, 0, FIRST_BLOCK1, FIRST_BLOCK2)) * PAIRS;
-  const bf16* first_w = pick(matrix, w0, w1, w2);
-  const bf16* second_w = ENDING == GATED ? w1 : first_w;
+  const Share share(blockIdx.x);
+  const bf16 *first_w = share.of(0, w0, w1, w2), *second_w = share.of(1, w0, w1, w2);
 
   uint4 first[PAIRS][CHUNKS], second[PAIRS][CHUNKS], gain[CHUNKS];
 #pragma unroll
   for (int p = 0; p < PAIRS; p++) {
-    const int2 row = rows_of(first_pair + p);
+    const int2 row = share.rows_of(p);
 #pragma unroll
     for (int c = 0; c < CHUNKS; c++)
-      first[p][c] = load_chunk<true>(first_w + size_t(min(row.x, rows - 1)) * K, c);
+      first[p][c] = load_chunk<true>(first_w + size_t(min(row.x, share.rows - 1)) * K, c);
 #pragma unroll
     for (int c = 0; c < CHUNKS; c++)
-      second[p][c] = load_chunk<true>(second_w + size_t(min(row.y, rows - 1)) * K, c);
+      second[p][c] = load_chunk<true>(second_w + size_t(min(row.y, share.rows - 1)) * K, c);
   }
   if constexpr (NORM) {
 #pragma unroll
     for (int c = 0; c < CHUNKS; c++) gain[c] = load_chunk<false>(norm_weight, c);
   }
 
-  // One lane of the first warp finishes each pair. It asks for its operands before the products.
   const int own = threadIdx.x / LANES_PER_PAIR;
-  const int2 row = rows_of(first_pair + own);
-  const bool finishes = own < PAIRS && threadIdx.x % LANES_PER_PAIR == 0 && row.x < rows;
-  const bool has_second = row.y < rows;
-  bf16 bias[2] = {}, carried[2] = {};
-  Rotation turn;
-  int slot = 0;
-  if (finishes) {
-    if constexpr (BIASED) {
-      const bf16* first_bias = pick(matrix, bias0, bias1, bias2);
-      const bf16* second_bias = ENDING == GATED ? bias1 : first_bias;
-      if (first_bias) bias[0] = first_bias[row.x];
-      if (second_bias && has_second) bias[1] = second_bias[row.y];
-    }
-    if constexpr (ENDING == ROTARY) {  // the planner puts a plain edge after their writer
-      slot = *slots;
-      if (matrix < 2) turn = rotation(*positions, frequencies[row.x % HEAD_DIM], factor);
-    }
-  }
+  Finisher finisher(share, own, threadIdx.x % LANES_PER_PAIR == 0, positions, frequencies, factor, slots);
+  const Packed<2> bias = finisher.biases(bias0, bias1, bias2, 0);
 
   wait_for_inputs();
-  if (RESIDUAL && finishes) {
-    carried[0] = residual[row.x];
-    if (has_second) carried[1] = residual[row.y];
-  }
+  finisher.load_residual(residual);
   uint4 input[CHUNKS];
 #pragma unroll
   for (int c = 0; c < CHUNKS; c++) input[c] = load_chunk<false>(x, c);
@@ -153,26 +109,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv(
   if (threadIdx.x >= 32) return;
 
   const float2 sum = add_partials(partials[own]);
-  const float scale = NORM ? rsqrtf(add_partials(partials[PAIRS + NORM - 1]).x / K + epsilon) : 1.f;
-  if (!finishes) return;
-  float a = sum.x * scale + widen(bias[0]) + widen(carried[0]);
-  float b = sum.y * scale + widen(bias[1]) + widen(carried[1]);
-  void* out = pick(matrix, out0, out1, out2);
-  if constexpr (ENDING == GATED) {
-    static_cast<bf16*>(out)[row.x] = narrow(activate(ACTIVATION, a) * b);
-    return;
-  }
-  if (ENDING == ROTARY && matrix < 2) turn.apply(a, b);
-  if (ENDING == ROTARY && matrix > 0) {
-    if (!in_range(slot, slot_count)) return;
-    const float page_scale = matrix == 1 ? key_scale : value_scale;
-    store_in_page<FP8>(out, size_t(slot) * rows + row.x, a, page_scale);
-    store_in_page<FP8>(out, size_t(slot) * rows + row.y, b, page_scale);
-  } else if (WIDE_OUTPUT) {
-    static_cast<float*>(out)[row.x] = a;
-    if (has_second) static_cast<float*>(out)[row.y] = b;
-  } else {
-    static_cast<bf16*>(out)[row.x] = narrow(a);
-    if (has_second) static_cast<bf16*>(out)[row.y] = narrow(b);
-  }
+  const float norm = NORM ? rsqrtf(add_partials(partials[PAIRS + NORM - 1]).x / K + epsilon) : 1.f;
+  finisher.finish(sum.x * norm + widen(bias.at[0]), sum.y * norm + widen(bias.at[1]), share.of(0, out0, out1, out2),
+                  0, scale, limit, slot_count, key_scale, value_scale);
 }

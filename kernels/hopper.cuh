@@ -32,7 +32,7 @@ struct Barrier {
   }
 };
 
-// Makes freshly initialized barriers visible to the copy engine.
+// Makes this thread's writes to shared memory, new barriers included, visible to TMA and wgmma.
 __device__ inline void publish_barriers() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -68,8 +68,14 @@ template <int COUNT> __device__ inline void pin(float (&d)[COUNT]) {
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i]) :: "memory");
 }
 
+template <int COUNT> __device__ inline void pin(u32 (&a)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(a[i]) :: "memory");
+}
+
 // wgmma(d, a, b): d[64 x N] += a[64 x 16] * b[N x 16]^T. Each warp of the four holds 16 rows as
-// N / 8 fragments in the layout of `mma`. Inline assembly must spell out every register.
+// N / 8 fragments in the layout of `mma`.
+// `a` is in shared memory, or is the warp's fragment. Inline assembly must spell out every register.
 #define NAMES_8 "%2,%3,%4,%5,%6,%7,%8,%9"
 #define NAMES_16 NAMES_8 ",%10,%11,%12,%13,%14,%15,%16,%17"
 #define NAMES_32 NAMES_16 ",%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33"
@@ -85,14 +91,21 @@ template <int COUNT> __device__ inline void pin(float (&d)[COUNT]) {
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
-#define DEFINE_WGMMA(N, COUNT)                                                  \
+#define DEFINE_WGMMA(N, COUNT, FRAGMENT)                                        \
   __device__ inline void wgmma(float (&d)[COUNT], u64 a, u64 b) {               \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {"   \
                  NAMES_##COUNT "}, %0, %1, 1, 1, 1, 0, 0;"                      \
                  : "+l"(a), "+l"(b), SUMS_##COUNT(0));                          \
+  }                                                                             \
+  __device__ inline void wgmma(float (&d)[COUNT], const u32 (&a)[4], u64 b) {   \
+    u64 unused = 0; /* keeps the sums' numbers */                               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {"   \
+                 NAMES_##COUNT "}, {" FRAGMENT "}, %1, 1, 1, 1, 0;"             \
+                 : "+l"(unused), "+l"(b), SUMS_##COUNT(0)                       \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                 \
   }
-DEFINE_WGMMA(16, 8)
-DEFINE_WGMMA(32, 16)
-DEFINE_WGMMA(64, 32)
-DEFINE_WGMMA(128, 64)
-DEFINE_WGMMA(256, 128)
+DEFINE_WGMMA(16, 8, "%10,%11,%12,%13")
+DEFINE_WGMMA(32, 16, "%18,%19,%20,%21")
+DEFINE_WGMMA(64, 32, "%34,%35,%36,%37")
+DEFINE_WGMMA(128, 64, "%66,%67,%68,%69")
+DEFINE_WGMMA(256, 128, "%130,%131,%132,%133")

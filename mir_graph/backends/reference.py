@@ -191,8 +191,8 @@ class ReferenceRunner(Runner):
             return np.array(node.messages[name], np.int32)
         buffer = node.buffers.get(name) or self.bindings.buffers.get(name)
         buffer = buffer or self.internal[self._regime].get(name)
-        if buffer is None:  # fused away: the kernel has it in registers, as float32
-            return np.empty(spec.shape_at(values), np.float32)
+        if buffer is None:  # fused away: the kernel has it in registers, unrounded
+            return np.empty(spec.shape_at(values), "int32" if spec.dtype == "int32" else "float32")
         return dlpack.host_array(buffer.view(0, spec.shape_at(values), spec.dtype))
 
     def run_node(self, regime: int, node: int) -> None:

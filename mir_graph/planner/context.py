@@ -75,6 +75,9 @@ class Context:
     def members(self, group: Group, op_type: type[OpType]) -> list[OpType]:
         return [op for index in group.ops if isinstance(op := self.flow.ops[index], op_type)]
 
+    def member(self, group: Group, op_type: type[OpType]) -> OpType | None:
+        return next(iter(self.members(group, op_type)), None)
+
     def anchor(self, group: Group, op_type: type[OpType]) -> tuple[OpType, Operands]:
         op = self.flow.ops[group.anchor]
         assert isinstance(op, op_type)

@@ -1,14 +1,17 @@
 """Fusion passes. Each proposes sets of ops for one kernel, and `merge` keeps the legal ones."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from mir_graph.graph.op import Use
 from mir_graph.ops.elementwise import Add, GatedActivation
+from mir_graph.ops.experts import Experts
 from mir_graph.ops.kv import KVScatter
 from mir_graph.ops.norm import RMSNorm
-from mir_graph.ops.projection import Linear
+from mir_graph.ops.projection import Linear, Projection
 from mir_graph.ops.rotary import Rope
+from mir_graph.ops.router import Route
 from mir_graph.planner.context import Context, Group
 from mir_graph.planner.kernels.projection import takes_one_token
 
@@ -18,6 +21,7 @@ Groups = Mapping[int, Group]  # each op's group
 class Proposal(NamedTuple):
     ops: list[int]  # their groups merge, and run where the first one's did
     hidden: list[str]  # tensors that would never reach memory
+    repeated: bool = False  # instead, the first op joins the group of each of the others
 
 
 Fusion = Callable[[Context, Groups], Iterator[Proposal]]
@@ -25,23 +29,22 @@ Fusion = Callable[[Context, Groups], Iterator[Proposal]]
 
 def _only(context: Context, groups: Groups, tensors: list[str]) -> list[int] | None:
     """The projections that give `tensors`, if they are one whole group."""
-    made = [context.flow.producer(name, Linear) for name in tensors]
+    made = [context.flow.producer(name, Projection) for name in tensors]
     ops = [index for index in made if index is not None]
     return ops if len(ops) == len(made) and sorted(ops) == list(groups[ops[0]].ops) else None
 
 
 def shared_input(context: Context, groups: Groups) -> Iterator[Proposal]:
-    """Up to three projections of one input."""
-    ops = context.flow.ops
-    for name, readers in list(context.flow.readers.items()):
-        for dtype in ("bf16", "float32"):
-            alike = [
-                index
-                for index in dict.fromkeys(readers)
-                if isinstance(op := ops[index], Linear) and (op.x, op.dtype) == (name, dtype)
-            ]
-            for first in range(0, len(alike) - 1, 3):
-                yield Proposal(alike[first : first + 3], [])
+    """Up to three projections of one input, whose weights are stored alike."""
+    alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
+    for index, (op, t) in enumerate(zip(context.flow.ops, context.flow.operands, strict=True)):
+        if isinstance(op, Linear):
+            alike[op.x, op.format(t, t.weight), op.dtype, op.scale].append(index)
+        elif isinstance(op, Experts) and op.routing is None:
+            alike[op.x, op.format(t, t.weight), op.ids, t.weight.rows].append(index)
+    for ops in alike.values():
+        for first in range(0, len(ops) - 1, 3):
+            yield Proposal(ops[first : first + 3], [])
 
 
 def gating(context: Context, groups: Groups) -> Iterator[Proposal]:
@@ -95,22 +98,40 @@ def store_from_projection(context: Context, groups: Groups) -> Iterator[Proposal
                 continue
             projected = [*(rope.x for rope in ropes), store.values]
             ops = _only(context, groups, projected)
-            if ops and takes_one_token(context, groups[ops[0]]):
+            dense = ops and isinstance(context.flow.ops[ops[0]], Linear)
+            if ops and dense and takes_one_token(context, groups[ops[0]]):
                 yield Proposal([*ops, index], projected)
 
 
 def norm_in_projection(context: Context, groups: Groups) -> Iterator[Proposal]:
-    """For one token: the norm before a projection, which every block then works out for itself."""
+    """For one token: the norm before projections, which every block then works out for itself."""
     flow = context.flow
     for index, norm in enumerate(flow.ops):
         if isinstance(norm, RMSNorm) and len(flow.operands[index].x.shape) == 2:
             readers = flow.readers[norm.out]
-            feeds = all(
-                isinstance(op := flow.ops[i], Linear) and norm.out not in (op.weight, op.bias)
+            if readers and all(
+                isinstance(op := flow.ops[i], Projection)
+                and norm.out not in (op.weight, op.bias)
+                and takes_one_token(context, groups[i])
                 for i in readers
-            )
-            if readers and feeds and takes_one_token(context, groups[readers[0]]):
-                yield Proposal([readers[0], index], [norm.out])
+            ):
+                yield Proposal([index, *readers], [norm.out], repeated=True)
+
+
+def route_in_experts(context: Context, groups: Groups) -> Iterator[Proposal]:
+    """For one token: the choice of experts, which every block then makes for itself."""
+    flow = context.flow
+    for index, route in enumerate(flow.ops):
+        if isinstance(route, Route):
+            readers = [*flow.readers[route.ids], *flow.readers[route.routing]]
+            if readers and all(
+                isinstance(op := flow.ops[i], Experts)
+                and (op.ids, op.routing or route.routing) == (route.ids, route.routing)
+                and flow.operands[i].weight.rows == flow.operands[index].logits.width
+                and takes_one_token(context, groups[i])
+                for i in readers
+            ):
+                yield Proposal([index, *readers], [route.ids, route.routing], repeated=True)
 
 
 FUSIONS: tuple[Fusion, ...] = (
@@ -120,6 +141,7 @@ FUSIONS: tuple[Fusion, ...] = (
     rotate_and_store,
     store_from_projection,
     norm_in_projection,
+    route_in_experts,
 )
 
 
@@ -155,10 +177,27 @@ def merge(context: Context, groups: dict[int, Group], proposal: Proposal, name: 
         groups.update(dict.fromkeys(members, group))
 
 
+def repeat(context: Context, groups: dict[int, Group], proposal: Proposal, name: str) -> None:
+    """Gives a lone op to each group that reads it, unless its inputs could change in between."""
+    flow, (index, *readers) = context.flow, proposal.ops
+    parts = list(dict.fromkeys(groups[reader] for reader in readers))
+    last = max(part.anchor for part in parts)
+    if (
+        len(groups[index].ops) == 1
+        and all(flow.ops[reader].when == flow.ops[index].when for reader in readers)
+        and all(flow.tensors[tensor].role == "temporary" for tensor in proposal.hidden)
+        and all(i in readers or groups[i].anchor > last for i in flow.order.successors(index))
+    ):
+        for part in parts:
+            members, hidden = tuple(sorted((*part.ops, index))), part.hidden.union(proposal.hidden)
+            group = Group(members, part.anchor, (*part.fusions, name), hidden)
+            groups.update(dict.fromkeys(members, group))
+
+
 def fuse(context: Context, fusions: tuple[Fusion, ...] = FUSIONS) -> list[Group]:
     """The graph's ops in groups, in the order that they run."""
     groups = {index: Group((index,), index) for index in range(len(context.flow.ops))}
     for fusion in fusions:
         for proposal in fusion(context, groups):
-            merge(context, groups, proposal, fusion.__name__)
+            (repeat if proposal.repeated else merge)(context, groups, proposal, fusion.__name__)
     return sorted(set(groups.values()), key=lambda group: group.anchor)

@@ -8,7 +8,7 @@ from mir_graph.graph.expr import Expr, bounds, maximum, minimum, names_in, simpl
 from mir_graph.graph.graph import Graph
 from mir_graph.graph.op import Use
 from mir_graph.ops.attention import Attention
-from mir_graph.ops.projection import Linear
+from mir_graph.ops.projection import Projection
 from mir_graph.planner import layout
 from mir_graph.planner.context import Context, Dataflow
 from mir_graph.planner.device import Device
@@ -26,7 +26,7 @@ Key = tuple[int, int, int]
 def regime_variable(flow: Dataflow) -> str | None:
     """The step variable that counts the tokens of the first projection or attention."""
     for op, t in zip(flow.ops, flow.operands, strict=True):
-        if isinstance(op, Linear | Attention) and (name := variable_name(t.out.rows)):
+        if isinstance(op, Projection | Attention) and (name := variable_name(t.out.rows)):
             return name
     return None
 
@@ -69,13 +69,7 @@ def choose_kernels(context: Context) -> dict[Key, Launch]:
 
     for group in groups:
         op = flow.ops[group.anchor]
-        plain_only = any(
-            getattr(member, "bits", None)
-            or (member.kind in ("linear", "embedding") and getattr(member, "scale", 1) != 1)
-            or getattr(member, "activation", None) == "clamped_swiglu"
-            for member in (flow.ops[index] for index in group.ops)
-        )
-        launches = CHOOSERS["experts" if plain_only else op.kind](context, group)
+        launches = CHOOSERS[op.kind](context, group)
         for launch in launches:
             if launch.shared and shared.isdisjoint(launch.scratch):
                 # As early as its inputs allow, where it holds up the least.
@@ -89,7 +83,19 @@ def choose_kernels(context: Context) -> dict[Key, Launch]:
         for stage, launch in enumerate(launch for launch in launches if not launch.shared):
             launch = replace(launch, ops=group.ops, stage=stage, reason=launch.reason + fused)
             chain[group.anchor, 0, stage] = settle(launch, op.when)
-    return chain
+    return _with_one_carveout(chain)
+
+
+def _with_one_carveout(chain: dict[Key, Launch]) -> dict[Key, Launch]:
+    """Where weights stream through shared memory, their neighbours take that split of L1 too."""
+    if all(launch.kernel.name != "gemv_slabs" for launch in chain.values()):
+        return chain
+    return {
+        key: replace(launch, kernel=replace(launch.kernel, carveout=100))
+        if launch.kernel.carveout
+        else launch
+        for key, launch in chain.items()
+    }
 
 
 def _node_name(flow: Dataflow, key: Key, launch: Launch) -> str:

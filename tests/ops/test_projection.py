@@ -5,7 +5,7 @@ import pytest
 
 import mir_graph as mg
 from mir_graph import ops
-from tests.harness import assert_close, executor, normal, poison
+from tests.harness import assert_close, executor, normal, poison, run
 
 TOKEN_COUNTS = [1, 2, 16, 17, 33, 64, 100, 129, 300, 1]
 
@@ -75,6 +75,17 @@ def test_a_gated_mlp_with_its_residual(backend, activation, n):
         active = z / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3)))
     exact = active * (data["x"] @ data["up"].T + data["bias"])
     check_all_counts(g, backend, data, {"gated": exact, "out": exact @ data["down"].T + data["x"]})
+
+
+def test_the_tallest_tile_with_a_gate(backend):
+    g, n, k = mg.Graph(), 9000, 328
+    data = {"x": normal(0, 256, k), "gate": normal(1, n, k) / 16, "up": normal(2, n, k) / 16}
+    x = g.input("x", (256, k))
+    gate, up = (ops.linear(x, g.weight(name, (n, k))) for name in ("gate", "up"))
+    g.output("out", ops.gated_activation(gate, up))
+    assert ("ROWS", 192) in mg.plan(g, device="h100").regimes[0].launches[0].kernel.constants
+    z = data["x"] @ data["gate"].T
+    assert_close(run(g, backend, data), z / (1 + np.exp(-z)) * (data["x"] @ data["up"].T))
 
 
 def test_a_weight_that_an_earlier_op_computes(backend):

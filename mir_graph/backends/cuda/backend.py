@@ -136,10 +136,12 @@ class CudaBackend(Backend):
         return buffers
 
     def fill_random(self, buffer: Buffer, seed: int, center: float, spread: float) -> None:
-        count = buffer.nbytes // 2
+        element = ("bf16", "uint8", "uint32").index(buffer.dtype)
+        count = buffer.nbytes // (1 if buffer.dtype == "uint8" else 2)
         blocks = min(-(-count // _THREADS), 16 * self.device.multiprocessors)
         words = map(ctypes.c_uint64, (buffer.address, count, seed))
-        self._run(_RANDOM_FILL, (blocks, 1), *words, ctypes.c_float(center), ctypes.c_float(spread))
+        floats = map(ctypes.c_float, (center, spread))
+        self._run(_RANDOM_FILL, (blocks, 1), *words, *floats, ctypes.c_int(element))
 
     def row_copier(self, buffers: Sequence[Buffer]) -> Callable[[int, int], None]:
         rows = np.array([(b.address, b.nbytes // b.shape[0] // 4) for b in buffers], np.uint64)

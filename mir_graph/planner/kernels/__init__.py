@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from mir_graph.planner.context import Context, Group
-from mir_graph.planner.kernels import attention, experts, projection, rowwise, step, vision
+from mir_graph.planner.kernels import attention, products, rowwise, step, vision
 from mir_graph.planner.launch import Launch
 
 # By the kind of a group's anchor. Launches come in the order that they run.
 CHOOSERS: dict[str, Callable[[Context, Group], list[Launch]]] = {
-    "linear": projection.choose,
-    "experts": experts.by_definition,
-    "route": experts.by_definition,
-    "grouped_gemm": experts.by_definition,
+    "linear": products.linear,
+    "experts": products.experts,
+    "route": rowwise.route,
+    "grouped_gemm": products.grouped_gemm,
     "paged_attention": attention.choose,
     "batched_attention": attention.choose,
     "rms_norm": rowwise.rms_norm,

@@ -2,14 +2,18 @@
 
 from typing import get_args
 
+from mir_graph.graph.expr import Expr
 from mir_graph.graph.op import Op
 from mir_graph.ops.custom import Custom
 from mir_graph.ops.elementwise import Activation, GatedActivation
 from mir_graph.ops.kv import KVScatter, KVStore, Store
 from mir_graph.ops.lookup import Embedding
 from mir_graph.ops.norm import RMSNorm
+from mir_graph.ops.packed import Format
 from mir_graph.ops.rotary import Rope
+from mir_graph.ops.router import Route
 from mir_graph.planner.context import Context, Group
+from mir_graph.planner.kernels.formats import format_constants
 from mir_graph.planner.launch import (
     Argument,
     Kernel,
@@ -23,7 +27,7 @@ from mir_graph.planner.launch import (
 )
 
 
-def _spread(width: int, most: int = 256) -> tuple[int, int, int]:
+def spread(width: int, most: int = 256) -> tuple[int, int, int]:
     """Values a thread, threads a block, and blocks, to cover a bf16 row of `width`."""
     vector = 8 if width % 8 == 0 else 1
     threads = min(most, -(-width // (32 * vector)) * 32)
@@ -33,7 +37,7 @@ def _spread(width: int, most: int = 256) -> tuple[int, int, int]:
 def rms_norm(context: Context, group: Group) -> list[Launch]:
     op, t = context.anchor(group, RMSNorm)
     width = t.x.dim(-1)
-    vector, threads, _ = _spread(width, 512 if width <= 8192 else 1024)
+    vector, threads, _ = spread(width, 512 if width <= 8192 else 1024)
     arguments: dict[str, Argument] = {
         "x": read(op.x),
         "weight": read(op.weight, early=True),
@@ -49,37 +53,88 @@ def rms_norm(context: Context, group: Group) -> list[Launch]:
     return [Launch(variant, grid, (threads, 1, 1), arguments, "a block normalizes each row once")]
 
 
+def activation_number(gate: GatedActivation | None) -> int:
+    return get_args(Activation).index(gate.activation) if gate else 0
+
+
 def elementwise(context: Context, group: Group) -> list[Launch]:
     op, t = context.anchor(group, Op)
     a, b, out = (name for _, name, _ in op.tensors())
-    vector, threads, blocks = _spread(t.out.width)
-    gated = isinstance(op, GatedActivation)
-    activation = get_args(Activation).index(t.activation) if gated else 0
+    vector, threads, blocks = spread(t.out.width)
+    gate = context.member(group, GatedActivation)
     variant = kernel(
-        "elementwise", VECTOR=vector, THREADS=threads, GATED=gated, ACTIVATION=activation
+        "elementwise",
+        VECTOR=vector,
+        THREADS=threads,
+        GATED=gate is not None,
+        ACTIVATION=activation_number(gate),
     )
     arguments: dict[str, Argument] = {
         "a": read(a),
         "b": read(b),
         "out": write(out),
         "width": Scalar(t.out.width),
+        "limit": real(gate.limit if gate else 0),
     }
     reason = "no projection could take it in"
     return [Launch(variant, (t.out.rows, blocks, 1), (threads, 1, 1), arguments, reason)]
 
 
-def embedding(context: Context, group: Group) -> list[Launch]:
-    op, t = context.anchor(group, Embedding)
-    vector, threads, blocks = _spread(t.out.width)
+def gather(
+    context: Context,
+    op: Embedding,
+    table_rows: int | Expr,
+    form: Format,
+    width: int,
+    tokens: int | Expr,
+    rows_per_token: int = 1,
+) -> Launch:
+    vector, threads, blocks = spread(width)
     arguments: dict[str, Argument] = {
         "table": read(op.table),
+        "scales": read(op.scales),
+        "shifts": read(op.biases),
         "ids": read(op.ids),
         "out": write(op.out),
-        "rows": Scalar(t.table.rows),
-        "width": Scalar(t.out.width),
+        "rows": Scalar(table_rows),
+        "scale": real(op.scale),
+        **context.count(tokens),
     }
-    variant = kernel("embedding", VECTOR=vector, THREADS=threads)
-    return [Launch(variant, (t.out.rows, blocks, 1), (threads, 1, 1), arguments, "copies rows")]
+    variant = kernel(
+        "embedding",
+        VECTOR=vector,
+        THREADS=threads,
+        ROWS_PER_TOKEN=rows_per_token,
+        **format_constants(form, width),
+    )
+    grid = context.blocks_for(tokens) * rows_per_token, blocks, 1
+    return Launch(variant, grid, (threads, 1, 1), arguments, "copies rows")
+
+
+def embedding(context: Context, group: Group) -> list[Launch]:
+    op, t = context.anchor(group, Embedding)
+    return [gather(context, op, t.table.rows, op.format(t, t.table), t.out.width, t.out.rows)]
+
+
+def router_arguments(op: Route | None) -> dict[str, Argument]:
+    return {
+        "logits": read(op.logits if op else None),
+        "logit_bias": read(op.bias if op else None),
+        "routing_scale": real(op.scale if op else 1),
+    }
+
+
+def route(context: Context, group: Group) -> list[Launch]:
+    op, t = context.anchor(group, Route)
+    arguments = {
+        **router_arguments(op),
+        "ids": write(op.ids),
+        "routing": write(op.routing),
+        **context.count(t.logits.rows),
+    }
+    variant = kernel("route", EXPERTS=t.logits.width, SELECTED=op.k, SUMS_TO_ONE=op.sums_to_one)
+    grid = context.blocks_for(t.logits.rows), 1, 1
+    return [Launch(variant, grid, (32, 1, 1), arguments, "a warp picks each token's experts")]
 
 
 def query_and_key(context: Context, group: Group) -> tuple[Rope, Rope]:
@@ -100,7 +155,7 @@ def store_arguments(context: Context, store: KVScatter | None) -> dict[str, Argu
 
 
 def rope(context: Context, group: Group) -> list[Launch]:
-    store = next(iter(context.members(group, KVScatter)), None)
+    store = context.member(group, KVScatter)
     query, key = query_and_key(context, group) if store else (context.anchor(group, Rope)[0], None)
     norms = {norm.out: norm for norm in context.members(group, RMSNorm)}
     query_norm, key_norm = norms.get(query.x), norms.get(key.x) if key else None

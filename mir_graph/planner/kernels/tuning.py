@@ -10,7 +10,31 @@ GEMV_SPARE_REGISTERS = 24  # beyond those that hold weights and inputs
 
 GEMM_RING_BYTES = 100 * 1024  # of a memory-bound tile; two blocks fit an SM
 GEMM_BLOCKS_PER_SM = 2.0  # splits of K fill the GPU to this
+GEMM_TALL_COST = 0.92  # of the same work in tiles of 192 weight rows, against 128
 GEMM_WIDE_FROM = 64  # tokens from which a tile has 128 weight rows
+
+# One token through packed weights or experts.
+SLAB_BLOCK_WARPS = 16  # the most in a block
+SLAB_SM_WARPS = 32  # of one kernel on an SM
+SLAB_RESIDENT_WARPS = 32  # of all kernels on an SM, which bounds their registers
+SLAB_MOST_TILES = 16  # of 16 weight rows, in a block
+VHINT = 3
+MHINT = 1
+LANES = 4
+SLAB_RING_BYTES = 96 * 1024  # of one kernel on an SM
+
+# Many tokens through packed weights. For each width of tile: its weight rows, steps in a stage,
+# stages fetched ahead, and blocks on an SM.
+SLAB_TILINGS = {
+    16: (128, 4, 2, 2),
+    32: (128, 4, 1, 2),
+    64: (128, 2, 2, 2),
+    128: (128, 1, 2, 2),
+    256: (128, 1, 3, 1),
+}
+
+SINGLE_ROUTES = 0.25  # for each expert, up to which routes are not sorted
+GROUP_SLACK_ROWS = 64  # the mean group up to which a tile has room for twice that
 
 ATTENTION_RING_BYTES = 108 * 1024
 ATTENTION_PARTITION_TILES = 2  # the smallest partition

@@ -12,7 +12,7 @@ from mir_graph.ops.rows import WeightedRows
 from mir_graph.ops.vision_attention import VisionAttention
 from mir_graph.planner.context import Context, Group
 from mir_graph.planner.kernels.attention import tiling_of
-from mir_graph.planner.kernels.rowwise import _spread
+from mir_graph.planner.kernels.rowwise import spread
 from mir_graph.planner.launch import Argument, Launch, Scalar, TensorMap, kernel, read, real, write
 
 # For each head dim on wgmma, the warpgroups that take 64 queries each. A third hides more of the
@@ -112,7 +112,7 @@ def spatial_rope(context: Context, group: Group) -> list[Launch]:
 
 def layer_norm(context: Context, group: Group) -> list[Launch]:
     op, t = context.anchor(group, LayerNorm)
-    vector, threads, _ = _spread(t.x.width, 512)
+    vector, threads, _ = spread(t.x.width, 512)
     arguments: dict[str, Argument] = {
         "x": read(op.x),
         "weight": read(op.weight),
@@ -128,7 +128,7 @@ def layer_norm(context: Context, group: Group) -> list[Launch]:
 def unary(context: Context, group: Group) -> list[Launch]:
     """GELU, or the copy that merges rows."""
     op, t = context.anchor(group, Op)
-    vector, threads, blocks = _spread(t.x.width, 128)
+    vector, threads, blocks = spread(t.x.width, 128)
     function = 1 + get_args(Form).index(op.form) if isinstance(op, Gelu) else 0
     variant = kernel("unary", VECTOR=vector, THREADS=threads, FUNCTION=function)
     arguments: dict[str, Argument] = {
@@ -142,7 +142,7 @@ def unary(context: Context, group: Group) -> list[Launch]:
 
 def weighted_rows(context: Context, group: Group) -> list[Launch]:
     op, t = context.anchor(group, WeightedRows)
-    vector, threads, blocks = _spread(t.out.width)
+    vector, threads, blocks = spread(t.out.width)
     arguments: dict[str, Argument] = {
         "table": read(op.table),
         "ids": read(op.ids),

@@ -1,0 +1,35 @@
+"""How weight formats reach the kernels: the constants of formats.cuh and the sizes of slab.cuh."""
+
+from collections.abc import Sequence
+
+from mir_graph.graph.tensor import NUMPY_TYPES
+from mir_graph.ops.packed import Format
+from mir_graph.ops.projection import Projection
+from mir_graph.planner.launch import Argument, read
+
+SPAN = 256  # columns in a slab
+_SCALE_TYPES = ("bf16", "float16", "float32", "uint8")
+
+
+def format_constants(form: Format, k: int) -> dict[str, int]:
+    scale_type = _SCALE_TYPES.index(form.scale_type or "bf16")
+    return {"K": k, "BITS": form.bits, "GROUP": form.group, "SCALE_TYPE": scale_type}
+
+
+def slab_bytes(form: Format, k: int) -> int:
+    row = SPAN * form.bits // 8 + 16
+    if form.scale_type:
+        size = NUMPY_TYPES[form.scale_type].itemsize
+        slot = SPAN // form.group * size + (4 if k // form.group * size % 4 else 0)
+        row += slot if form.scale_type == "uint8" else 2 * slot
+    return 16 * row
+
+
+def matrix_arguments(projections: Sequence[Projection]) -> dict[str, Argument]:
+    """The parts of up to three matrices. An affine weight's biases are "shifts" to the kernels."""
+    padded = [*projections, None, None][:3]
+    return {
+        f"{name}{i}": read(getattr(op, field, None), early=True)
+        for name, field in (("w", "weight"), ("scales", "scales"), ("shifts", "biases"))
+        for i, op in enumerate(padded)
+    }
