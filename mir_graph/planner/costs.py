@@ -30,7 +30,8 @@ def required_bytes(plan: Plan, given: Values) -> int:
 
 
 def node_costs(plan: Plan, regime: Regime, values: Values) -> dict[int, Cost]:
-    """Ops that take several launches are charged to the one that is given the most weights."""
+    """Ops that take several launches are charged to the one that is given the most weights,
+    and an op that several nodes repeat to the first."""
 
     def weights(launch: Launch) -> int:
         specs = (plan.tensors.get(argument.buffer or "") for argument in launch.buffers())
@@ -41,9 +42,11 @@ def node_costs(plan: Plan, regime: Regime, values: Values) -> dict[int, Cost]:
         if launch:
             stages[launch.ops][node] = launch
     costs: dict[int, Cost] = {}
+    charged: set[int] = set()
     for ops, launches in stages.items():
         node = next(iter(launches))
         if len(launches) > 1:
             node = max(launches, key=lambda other: weights(launches[other]))
-        costs |= dict.fromkeys(launches, FREE) | {node: cost_of(plan, ops, values)}
+        costs |= dict.fromkeys(launches, FREE) | {node: cost_of(plan, set(ops) - charged, values)}
+        charged.update(ops)
     return costs

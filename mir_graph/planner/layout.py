@@ -16,16 +16,18 @@ ALIGNMENT = 256
 def _lives(context: Context, chain: Chain) -> dict[str, Placement]:
     """The size of each temporary and scratch buffer of one regime, and the nodes that it spans."""
     lives: dict[str, Placement] = {}
+    begun: dict[tuple[int, ...], int] = {}  # a definition writes its results at the first stage
     for node, launch in enumerate(chain):
         if launch is None:
             continue
         used = [argument.buffer for argument in launch.buffers() if argument.buffer]
+        first = begun.setdefault(launch.ops, node) if launch.ops else node
         for name in (name for name in used if name not in lives):
             spec = context.flow.tensors.get(name)
             if name in launch.scratch:
                 lives[name] = Placement(0, launch.scratch[name], node, node)
             elif spec and spec.role == "temporary":
-                lives[name] = Placement(0, spec.largest_bytes(context.ranges), node, node)
+                lives[name] = Placement(0, spec.largest_bytes(context.ranges), first, node)
         # An op's definition may read a tensor that its kernel knows only through a schedule.
         used += [name for i in launch.ops for _, name, _ in context.flow.ops[i].tensors()]
         for name in used:

@@ -23,6 +23,10 @@ class _Audit:
     def __init__(self, plan: Plan, regime: Regime) -> None:
         self.plan, self.regime, self.ranges = plan, regime, ranges_of(plan, regime)
         self.launches = {node: launch for node, launch in enumerate(regime.launches) if launch}
+        self.homes: dict[int, list[int]] = defaultdict(list)  # the nodes that compute each op
+        for node, launch in self.launches.items():
+            for index in launch.ops if launch.stage == 0 else ():
+                self.homes[index].append(node)
 
     def name(self, node: int) -> str:
         return self.plan.nodes[node].name
@@ -33,19 +37,21 @@ class _Audit:
             yield dict(zip(names, corner, strict=True))
 
     def order(self) -> Iterator[Finding]:
-        """Each op runs once, and ops that share a tensor keep the graph's order."""
-        homes: dict[int, list[int]] = defaultdict(list)
-        for node, launch in self.launches.items():
-            for index in launch.ops if launch.stage == 0 else ():
-                homes[index].append(node)
+        """Each op that leaves something in memory runs once, and ops that share a tensor keep the
+        graph's order."""
+
+        def stored(name: str) -> bool:
+            return name in self.regime.placements or self.plan.tensors[name].role != "temporary"
+
         written: dict[str, int] = {}
         touched: dict[str, int] = {}
         for index, op in enumerate(self.plan.ops):
-            if len(homes[index]) != 1:
-                yield "order", None, f"op {index} ({op.kind}) is in {len(homes[index])} nodes"
+            homes = self.homes[index]
+            uses = [(name, use) for _, name, use in op.tensors() if use is Use.READ or stored(name)]
+            if not homes or (len(homes) > 1 and any(use is not Use.READ for _, use in uses)):
+                yield "order", None, f"op {index} ({op.kind}) is in {len(homes)} nodes"
                 continue
-            (node,) = homes[index]
-            for _, name, use in op.tensors():
+            for node, (name, use) in product(homes, uses):
                 if (other := (written if use is Use.READ else touched).get(name, -1)) > node:
                     yield "order", node, f"it must follow {self.name(other)}, which uses {name}"
                 touched[name] = max(node, touched.get(name, -1))
@@ -60,12 +66,12 @@ class _Audit:
             writable[launch.ops].update(a.buffer for a in launch.buffers() if a.access != "read")
         for index, op in enumerate(self.plan.ops):
             for _, name, _ in op.tensors():
-                readers[name].add(index)
+                readers[name].update(self.homes[index])
         for node, launch in self.launches.items():
-            for op in (self.plan.ops[index] for index in launch.ops if launch.stage == 0):
-                for _, name, use in op.tensors():
+            for index in launch.ops if launch.stage == 0 else ():
+                for _, name, use in self.plan.ops[index].tensors():
                     inner = self.plan.tensors[name].role == "temporary"
-                    inner = inner and readers[name].issubset(launch.ops)
+                    inner = inner and readers[name].issubset(self.homes[index])
                     if use is not Use.READ and not inner and name not in writable[launch.ops]:
                         yield "kernel", node, f"{launch.kernel.name} is not given {name} to write"
 
