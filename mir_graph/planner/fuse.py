@@ -81,6 +81,8 @@ def rotate_and_store(context: Context, groups: Groups) -> Iterator[Proposal]:
         if not twins or t.keys.shape != t.values.shape or len(groups[key].ops) > 1:
             continue
         query = min(twins, key=lambda other: abs(other - key))
+        if store.keys in (store.values, flow.operands[query].x.name):
+            continue  # the kernel reads those from memory, where the rotated keys never are
         rotated = [flow.operands[query].x.name, keys.x.name]
         norms = [i for name in rotated if (i := flow.producer(name, RMSNorm)) is not None]
         if len(norms) == 2 and len({flow.operands[i].epsilon for i in norms}) == 1:

@@ -5,7 +5,7 @@ import pytest
 
 import mir_graph as mg
 from mir_graph import ops
-from tests.harness import assert_close, executor, normal, poison, run
+from tests.harness import assert_close, executor, kernels_of, normal, poison, run
 
 TOKEN_COUNTS = [1, 2, 16, 17, 33, 64, 100, 129, 300, 1]
 
@@ -86,6 +86,19 @@ def test_the_tallest_tile_with_a_gate(backend):
     assert ("ROWS", 192) in mg.plan(g, device="h100").regimes[0].launches[0].kernel.constants
     z = data["x"] @ data["gate"].T
     assert_close(run(g, backend, data), z / (1 + np.exp(-z)) * (data["x"] @ data["up"].T))
+
+
+def test_rotated_keys_that_are_also_the_values(backend):
+    g = mg.Graph()
+    data = {"q": normal(0, 2, 1, 8), "k": normal(1, 2, 1, 8), "f": np.ones(4), "slots": [1, 0]}
+    data |= {"at": [0, 0], "keys": np.zeros((1, 2, 1, 8)), "values": np.zeros((1, 2, 1, 8))}
+    at, slots = (g.input(name, (2,), "int32") for name in ("at", "slots"))
+    frequencies = g.weight("f", (4,), "float32")
+    query, keys = (ops.rope(g.input(name, (2, 1, 8)), at, frequencies) for name in "qk")
+    ops.kv_scatter(keys, keys, *(g.input(name, (1, 2, 1, 8)) for name in ("keys", "values")), slots)
+    g.output("out", query)
+    assert kernels_of(mg.plan(g)) == ["rope", "rope", "kv_store"]
+    assert_close(run(g, backend, data, "values")[0], data["k"][::-1], 0)
 
 
 def test_a_weight_that_an_earlier_op_computes(backend):
