@@ -8,28 +8,23 @@ from mir_graph.backends.instance import Instance
 from mir_graph.backends.replay import _members
 
 
-@contextmanager
-def only(instance: Instance, nodes: range) -> Iterator[None]:
-    """Rebinds the graph, and has `instance.runner.launch()` run none but `nodes` in this block."""
-    replay = instance.replay()
-    replay._flush()
-    others = [node for node in _members(replay._enabled or 0) if node not in nodes]
-    try:
-        instance.runner.enable(others, False)
-        yield
-    finally:
-        instance.runner.enable(others, True)
-
-
 def launch_part(instance: Instance, nodes: range) -> None:
+    """As `instance.launch()`, with every node outside `nodes` disabled for the while."""
+    runner = instance.runner
     if instance.eager:
         regime, enabled = instance.enabled_nodes()
         for node in enabled:
             if node in nodes:
-                instance.runner.run_node(regime, node)
-    else:
-        with only(instance, nodes):
-            instance.runner.launch()
+                runner.run_node(regime, node)
+        return
+    replay = instance.replay()
+    replay._flush()
+    others = [node for node in _members(replay._enabled or 0) if node not in nodes]
+    try:
+        runner.enable(others, False)
+        runner.launch()
+    finally:
+        runner.enable(others, True)
 
 
 def counters(instance: Instance) -> dict[str, Buffer]:

@@ -1,39 +1,56 @@
-"""Times each node by how much longer the graph takes with it than without it and all after it.
+"""Times each node by how much longer a graph of the nodes before it takes with it added.
 
 Kernels overlap on programmatic edges, so their own durations add up to more than a step, and an
 event between two of them would undo the overlap. These differences add up to the step.
 """
 
-import time
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from statistics import fmean, median
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mir_graph.backends.base import Backend
+from mir_graph.backends.base import Runner
 from mir_graph.backends.instance import Instance
 from mir_graph.backends.parts import counter_reset
 from mir_graph.inspection.nodes import Data
+
+if TYPE_CHECKING:
+    from mir_graph.backends.cuda.stopwatch import CudaStopwatch
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 15
 _FEWEST_REPEATS = 2
 _LONG_STEP_US = 10_000  # beside which it matters little what the caches hold at the start
 
 
-def _time(
-    backend: Backend, before: Callable[[], None], work: Callable[[], None], runs: int
-) -> list[float]:
-    if backend.name == "cuda":
-        from mir_graph.backends.cuda.stopwatch import time_on_device
+class _HostStopwatch:
+    """As `CudaStopwatch`, for the reference backend, which has no caches to prepare."""
 
-        return time_on_device(backend, before, work, runs)  # type: ignore[arg-type]
-    times = []
-    for _ in range(runs):
-        start = time.perf_counter()
-        work()
-        times.append(1e6 * (time.perf_counter() - start))
-    return times
+    def __init__(self, runner: Runner, regime: int) -> None:
+        self._run, self._nodes = partial(runner.run_node, regime), list[int]()
+
+    def extend(self, nodes: Sequence[int]) -> None:
+        self._nodes += nodes
+
+    def time_prefix(self, before: Callable[[], None], runs: int) -> list[float]:
+        return self.time(lambda: list(map(self._run, self._nodes)), before, runs)
+
+    def time(
+        self, work: Callable[[], object], before: Callable[[], None], runs: int
+    ) -> list[float]:
+        return [1e6 * seconds for seconds in timeit.repeat(work, repeat=runs, number=1)]
+
+
+def _stopwatch(instance: Instance) -> "_HostStopwatch | CudaStopwatch":
+    regime = instance.find_regime(instance.bindings.values)
+    if instance.backend.name != "cuda":
+        return _HostStopwatch(instance.runner, regime)
+    from mir_graph.backends.cuda.stopwatch import CudaStopwatch
+
+    return CudaStopwatch(instance.runner, regime)  # type: ignore[arg-type]
 
 
 def _shared_spans(data: Data, repeats: int) -> list[tuple[range, int]]:
@@ -81,35 +98,34 @@ def add_times(whole: Instance, data: Data, seconds: float) -> None:
     """Adds the profile of the launch that `whole` last made to its report. That launch is made
     many times over, so it must not depend on what it writes."""
     backend, nodes = whole.backend, data["nodes"]
-    part = Instance(backend, whole.plan, eager=False)
-    bound = whole.bindings
-    part.bindings.update({**bound.values, **bound.buffers, **bound.messages})
-    part.launch()
-    reset = counter_reset(part)
-    step_us = median(_time(backend, whole.runner.launch, whole.runner.launch, _FEWEST_RUNS))
+    watch, reset, replay = _stopwatch(whole), counter_reset(whole), whole.runner.launch
+    step_us = median(watch.time(replay, replay, _FEWEST_RUNS))
 
     def before() -> None:
         """A whole step, which leaves the caches as they are in a decode loop."""
         reset()
         if step_us < _LONG_STEP_US:
-            whole.runner.launch()
+            replay()
 
     def affordable_runs(repeats: int) -> int:
         lead = 1 if step_us < _LONG_STEP_US else 0
         steps = sum(lead + cut / len(nodes) for cut in _cuts(data, repeats))
-        return int(1e6 * seconds / (steps * max(step_us, 1))) - 1
+        return int(1e6 * seconds / (max(1, steps * step_us))) - 1
 
     repeats = max((repeat["count"] for repeat in data["repeats"]), default=0)
     while repeats > _FEWEST_REPEATS and affordable_runs(repeats) < _FEWEST_RUNS:
         repeats -= 1
     runs = min(_MOST_RUNS, max(_FEWEST_RUNS, affordable_runs(repeats)))
 
-    prefix_us, length = {}, len(nodes)
-    for cut in reversed(_cuts(data, repeats)):
-        part.runner.enable([node["index"] for node in nodes[cut:length]], False)
-        # The first run also uploads the edited graph, so it is left out.
-        prefix_us[cut] = median(_time(backend, before, part.runner.launch, 1 + runs)[1:])
-        length = cut
+    replay_us = median(watch.time(replay, before, runs))
+    prefix_us = {0: 0.0}
+    try:
+        for shorter, cut in pairwise(_cuts(data, repeats)):
+            watch.extend([node["index"] for node in nodes[shorter:cut] if node["enabled"]])
+            # The first run also uploads the graph, so it is left out.
+            prefix_us[cut] = median(watch.time_prefix(before, 1 + runs)[1:])
+    finally:
+        reset()
     times = node_times(data, repeats, prefix_us)
     for node, node_us in zip(nodes, times, strict=True):
         node["time_us"] = node_us
@@ -118,7 +134,7 @@ def add_times(whole: Instance, data: Data, seconds: float) -> None:
         method += f" Repeats after the first {repeats} are timed together, and share that pro rata."
     data["profile"] = {
         "device": backend.device.name if backend.name == "cuda" else "the reference backend",
-        "step_us": prefix_us[max(prefix_us)],
-        "launch_us": prefix_us[0],
+        "step_us": replay_us,
+        "nodes_us": sum(times),
         "method": method,
     }

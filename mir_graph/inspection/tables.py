@@ -67,8 +67,8 @@ def _heading(data: Data) -> str:
     ]
     if profile := data.get("profile"):
         lines += [
-            f"It took {profile['step_us']:,.1f} µs on {profile['device']}, of which "
-            f"{profile['launch_us']:.1f} µs is the launch of an empty graph",
+            f"It took {profile['step_us']:,.1f} µs on {profile['device']}, and the times below add "
+            f"up to {profile['nodes_us']:,.1f} µs",
             profile["method"],
         ]
     return "\n".join(map(printable, lines))
@@ -85,7 +85,7 @@ def _nodes(data: Data, rows: list[Data]) -> str:
         if time := row.get("time_us"):
             yield f"{time:,.2f}"
             yield f"{row['floor_us'] / time:.0%}" if row["bytes"] else ""
-            yield f"{count * time / data['profile']['step_us']:.1%}"
+            yield f"{count * time / data['profile']['nodes_us']:.1%}"
 
     amounts = ("bytes", "B"), ("flops", "")
     header = ["#", "node", "ops", "kernel", "grid", "bytes", "FLOPs", "floor µs"]
