@@ -55,9 +55,10 @@ class Tower:
             self._used = 0
         segments = np.array([len(tile.inputs["pixels"]) for tile in tiles], np.int32)
         self._backend.write(self._inputs["segments"].rows(0, len(tiles)), segments)
-        for name in tiles[0].inputs:
-            joined = np.concatenate([tile.inputs[name] for tile in tiles])
-            self._backend.write(self._inputs[name].rows(0, len(joined)), joined)
+        for tile, end in zip(tiles, segments.cumsum().tolist(), strict=True):
+            for name, array in tile.inputs.items():
+                target = self._inputs[name].rows(end - len(array), end)
+                self._backend.write(target, np.ascontiguousarray(array))
         row, self._used = self._used, self._used + tokens
         outputs = {name: buffer.rows(row, self._used) for name, buffer in self.features.items()}
         self.instance.bindings.update({"tokens": tokens, "tiles": len(tiles), **outputs})
