@@ -107,11 +107,11 @@ def vision_config(name):
     return json.loads(json.dumps({**common, **outer, "text_config": text}))
 
 
-def vision_weights(name):
+def vision_weights(name, config=None):
     root = "model.language_model." if name == "qwen3_vl" else "model.text_model."
     text = tiny.tiny_weights(VISION[name][0], tie_word_embeddings=False)
     weights = {tensor.replace("model.", root): array for tensor, array in text.items()}
-    config = vision_config(name)
+    config = config or vision_config(name)
     modules = _qwen_modules(config) if name == "qwen3_vl" else _siglip_modules(config)
     for module, (rows, *rest) in modules.items():
         flat = (rows, math.prod(rest)) if rest else (rows,)

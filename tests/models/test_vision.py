@@ -121,6 +121,25 @@ def test_a_checkpoint_without_its_tower_takes_text(tmp_path, lacking):
         model.encode("What?", images=vision.picture(8, 8))
 
 
+@pytest.mark.gpu
+def test_a_qwen_tower_of_full_width_on_large_images(tmp_path):
+    pytest.importorskip("transformers")
+    from tests.fixtures.record_vision import process, run
+
+    config = vision.vision_config("qwen3_vl")
+    config["vision_config"] |= {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+    config["vision_config"] |= {"patch_size": 16, "num_position_embeddings": 2304}
+    vision.write_vision("qwen3_vl", tmp_path, config, vision.vision_weights("qwen3_vl", config))
+    processor = {"patch_size": 16, "size": {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    images = [vision.picture(1900, 1200), vision.picture(150, 333)]  # the step takes two launches
+    truth = run(tmp_path, process(tmp_path, vision.CHAT, images), device="cuda")
+    with mg.load(tmp_path, backend="cuda") as model:
+        tokens = model.encode(vision.CHAT, images=images)
+        assert tokens == truth.tokens
+        truth.check(logits_in_pieces(model, tokens, len(tokens)))
+
+
 @pytest.fixture(scope="module")
 def smolvlm():
     try:
