@@ -31,6 +31,12 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason}"))
 
 
+@pytest.fixture(autouse=True)
+def wide_terminal(monkeypatch):
+    """Tables wrap to the terminal, whose width must not decide a test."""
+    monkeypatch.setenv("COLUMNS", "160")
+
+
 def _choose(name, monkeypatch):
     if name != "portable":
         return name
