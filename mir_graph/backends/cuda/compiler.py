@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -15,7 +16,6 @@ from mir_graph.errors import DeviceError, GraphError
 from mir_graph.files import data_folder, write_atomically
 from mir_graph.ops.custom import custom_source
 from mir_graph.planner.launch import Kernel
-from mir_graph.planner.plan import kernels_digest
 
 _log = logging.getLogger("mir_graph")
 
@@ -53,6 +53,15 @@ def toolkit_headers() -> str | None:
 @cache
 def _shipped() -> dict[str, str]:
     return {path.name: path.read_text() for path in data_folder("kernels").glob("*.cu*")}
+
+
+def _included(source: str) -> dict[str, str]:
+    """The shipped files that `source` includes, directly or not."""
+    found: dict[str, str] = {}
+    for name in re.findall(r'#\s*include\s*["<](.+?)[">]', source):
+        if name in _shipped():
+            found |= {name: _shipped()[name], **_included(_shipped()[name])}
+    return found
 
 
 def _source(kernel: Kernel) -> str:
@@ -118,7 +127,8 @@ def _warn_unwritable(folder: Path, reason: str | None) -> None:
 
 def cubin(kernel: Kernel, architecture: int) -> bytes:
     """A cache entry is a checksum and then the cubin. A damaged one is compiled again."""
-    identity = _source(kernel), kernels_digest(), _options(kernel, architecture), nvrtc_version()
+    source = _source(kernel)
+    identity = source, _included(source), _options(kernel, architecture), nvrtc_version()
     key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     path = cache_folder() / f"{kernel.name}-{key}.cubin"
     try:
