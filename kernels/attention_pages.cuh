@@ -21,7 +21,7 @@ struct Stage {
 };
 
 constexpr int ABSENT = -1;   // a slot that reads as zeros, so that unused pages may hold NaN
-constexpr int SKIPPED = -2;  // a slot that another call loads
+constexpr int SKIPPED = -2;  // a slot that `load_rows` brings later
 
 struct Pages {
   const u8 *keys, *values;
@@ -41,25 +41,52 @@ struct Pages {
     return in_range(page, count) ? page * PAGE_SLOTS + position % PAGE_SLOTS : ABSENT;
   }
 
+  // The 16 bytes from `at` of this block's head in one slot.
+  template <int DIM> __device__ static void copy(u8* row, const u8* pool, int slot, u32 at) {
+    constexpr u32 BYTES = DIM * ELEMENT;
+    const int bytes = BYTES % 32 ? max(0, min(16, int(BYTES - at))) : 16;
+    const u8* first = pool + (blockIdx.x * BYTES + (bytes ? at : 0));
+    copy_chunk<BYTES % 16 == 0>(row + at, first + u64(u32(max(slot, 0))) * (KV_HEADS * BYTES), slot < 0 ? 0 : bytes);
+  }
+
   template <int DIM, int PADDED>
-  __device__ static void copy(u8 (*rows)[PADDED], const u8* pool, int own_slot) {
-    constexpr int BYTES = DIM * ELEMENT, CHUNKS = PADDED / 16 - 1;
+  __device__ static void copy_all(u8 (*rows)[PADDED], const u8* pool, int own_slot, bool skips) {
+    constexpr u32 CHUNKS = PADDED / 16 - 1, ALL = LOADED_ROWS * CHUNKS;
+    const u32 lane = threadIdx.x % 32;
+    rows += threadIdx.x / 32 * LOADED_ROWS;
 #pragma unroll
-    for (int base = 0; base < LOADED_ROWS * CHUNKS; base += 32) {
-      const int index = base + threadIdx.x % 32, row = index / CHUNKS, at = index % CHUNKS * 16;
+    for (u32 base = 0; base < ALL; base += 32) {
+      const u32 index = base % CHUNKS + lane, row = base / CHUNKS + index / CHUNKS;
       const int slot = __shfl_sync(ALL_LANES, own_slot, row);
-      if (row >= LOADED_ROWS || slot == SKIPPED) continue;
-      const int bytes = slot == ABSENT ? 0 : max(0, min(16, BYTES - at));
-      const size_t offset = bytes ? size_t(slot) * (KV_HEADS * BYTES) + blockIdx.x * BYTES + at : 0;
-      copy_chunk<BYTES % 16 == 0>(rows[threadIdx.x / 32 * LOADED_ROWS + row] + at, pool + offset, bytes);
+      if ((base + 32 <= ALL || row < LOADED_ROWS) && !(skips && slot == SKIPPED))
+        copy<DIM>(rows[row], pool, slot, index % CHUNKS * 16);
     }
   }
 
-  __device__ void load(Stage& stage, int own_slot) const {
-    copy<KEY_DIM>(stage.keys, keys, own_slot);
-    copy<VALUE_DIM>(stage.values, values, own_slot);
-    if (threadIdx.x % 32 < LOADED_ROWS && own_slot != SKIPPED)
-      stage.bias[position(0)] = own_slot == ABSENT ? MINUS_INFINITY : 0.f;
+  __device__ void load(Stage& stage, int own_slot, bool skips) const {
+    copy_all<KEY_DIM>(stage.keys, keys, own_slot, skips);
+    copy_all<VALUE_DIM>(stage.values, values, own_slot, skips);
+    if (threadIdx.x % 32 < LOADED_ROWS) stage.bias[position(0)] = own_slot == ABSENT ? MINUS_INFINITY : 0.f;
+  }
+
+  // Asks L2 for the row that this lane looked up.
+  __device__ void prefetch(int own_slot) const {
+    const auto row = [&](const u8* pool, int bytes) {
+      for (int at = threadIdx.x % 32 / LOADED_ROWS * 128; at < bytes; at += 32 / LOADED_ROWS * 128)
+        asm volatile("prefetch.global.L2 [%0];" :: "l"(pool + (u64(own_slot) * KV_HEADS + blockIdx.x) * bytes + at));
+    };
+    if (own_slot != ABSENT) row(keys, KEY_DIM * ELEMENT), row(values, VALUE_DIM * ELEMENT);
+  }
+
+  // The `wanted` rows, one at a time: a decode step has one, and waits for every instruction here.
+  __device__ void load_rows(Stage& stage, int own_slot, bool wanted) const {
+    for (u32 left = __ballot_sync(ALL_LANES, wanted && threadIdx.x % 32 < LOADED_ROWS); left; left &= left - 1) {
+      const int lane = __ffs(left) - 1, slot = __shfl_sync(ALL_LANES, own_slot, lane);
+      const u32 row = threadIdx.x / 32 * LOADED_ROWS + lane, at = threadIdx.x % 32 * 16;
+      static_assert(KEY_BYTES <= 512 && VALUE_BYTES <= 512, "a warp copies a row at once");
+      if (at < KEY_BYTES) copy<KEY_DIM>(stage.keys[row], keys, slot, at);
+      if (at < VALUE_BYTES) copy<VALUE_DIM>(stage.values[row], values, slot, at);
+    }
   }
 };
 

@@ -19,7 +19,9 @@ struct Shared {
   u8 rings[WARPS][STAGES][SLAB_BYTES];
   uint4 inputs[WARPS][32];
   float sums[WARPS][TILES][16];
-  float squares[WARPS];
+  float squares[WARPS][32];  // these three wait here, since the loop has no registers to spare
+  Rotation turns[PAIRS];
+  int slot;
   Route routes[32];
 };
 static_assert(SHARED_BYTES >= sizeof(Shared), "the planner sizes shared memory");
@@ -47,10 +49,10 @@ struct Input {
   u32 pairs[16] = {};
   float totals[2];  // of x over each half, which the shifts multiply
 
-  __device__ void prepare(const Eighth& x, const Eighth& gain, uint4* exchange, float& squares) {
+  __device__ void prepare(const Eighth& x, const Eighth& gain, uint4* exchange, float& all_squares) {
     const int lane = threadIdx.x % 32, t = lane % 4;
     u32 own[4];
-    float total = 0;
+    float total = 0, squares = 0;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       u32 pair = x.pair(i);
@@ -62,6 +64,7 @@ struct Input {
       const int lift = LIFT - (AFFINE ? Stretch::position(4 * t + i) : 0);
       own[i] = PACKED ? multiply_pairs(pair, powers_of_two(lift, lift)) : pair;
     }
+    if constexpr (NORM) all_squares += squares;
     exchange[lane] = {own[0], own[1], own[2], own[3]};
     __syncwarp();
     if (lane / 8 == t) {
@@ -148,6 +151,9 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_slabs(
   Eighth next, gain;
   if constexpr (NORM) gain.load(norm_weight, warp);
   Finisher finisher(share, 8 * warp + lane / 4, lane % 4 == 0, positions, frequencies, factor, slots);
+  if (ENDING == ROTARY && finisher.active) shared.turns[8 * warp + lane / 4] = finisher.turn;
+  if (ENDING == ROTARY && threadIdx.x == 0) shared.slot = finisher.slot;
+  if constexpr (NORM) shared.squares[warp][lane] = 0;
   Packed<2> biases[SUMMED ? SELECTED : 1] = {};
 #pragma unroll
   for (int j = 0; j < (SUMMED ? SELECTED : 1) && BIASED; j++)
@@ -161,11 +167,10 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_slabs(
   finisher.load_residual(residual + out_row * N0);
 
   Input input;
-  float squares = 0;
   u32 item = 0;
 #pragma unroll 1
   for (int span = warp; span < ALL_SPANS; span += WARPS) {
-    input.prepare(next, gain, shared.inputs[warp], squares);
+    input.prepare(next, gain, shared.inputs[warp], shared.squares[warp][lane]);
     if (WARPS < ALL_SPANS && span + WARPS < ALL_SPANS) {
       load_input(span + WARPS);
       if constexpr (NORM) gain.load(norm_weight, span + WARPS);
@@ -194,21 +199,18 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_slabs(
     }
     if (WARPS == ALL_SPANS) break;
   }
-  if constexpr (NORM) {
-    squares = warp_reduce(squares, Sum());
-    if (lane == 0) shared.squares[warp] = squares;
-  }
+  if constexpr (NORM) shared.squares[warp][lane] = warp_reduce(shared.squares[warp][lane], Sum());
   __syncthreads();
   if (warp >= TILES) return;
 
-  float a = 0, b = 0;
-  squares = 0;
+  if constexpr (ENDING == ROTARY) finisher.turn = shared.turns[8 * warp + lane / 4], finisher.slot = shared.slot;
+  float a = 0, b = 0, squares = 0;
 #pragma unroll
   for (int first = 0; first < WARPS; first += 4) {
     const int w = first + lane % 4;
     if (WARPS % 4 && w >= WARPS) break;
     a += shared.sums[w][warp][lane / 4 * 2], b += shared.sums[w][warp][lane / 4 * 2 + 1];
-    if constexpr (NORM) squares += shared.squares[w];
+    if constexpr (NORM) squares += shared.squares[w][lane];
   }
   const float norm = NORM ? rsqrtf(warp_reduce<4>(squares, Sum()) / K + epsilon) : 1.f;
   a = warp_reduce<4>(a, Sum()), b = warp_reduce<4>(b, Sum());

@@ -29,10 +29,10 @@ __device__ inline void load_matrices_transposed(u32 (&to)[4], const void* row) {
 }
 
 // Fills 16 bytes of shared memory: `bytes` of them from global memory, the rest with zeros.
-// Sources that are not 16-byte ALIGNED go byte by byte, and at once.
+// ALIGNED sources give all 16 or none. Others go byte by byte, and at once.
 template <bool ALIGNED> __device__ inline void copy_chunk(u8* to, const u8* from, int bytes) {
   if constexpr (ALIGNED) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+    asm volatile("{.reg .pred none; setp.eq.s32 none, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, none;}"
                  :: "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
   } else {
 #pragma unroll 1

@@ -92,7 +92,7 @@ __device__ inline size_t flat_row(const Item& item, int row) {
 __device__ inline void attend(const Item& item, const Pages& pages, const bf16* query, float scale,
                               int window, u8* shared) {
   Stage* ring = reinterpret_cast<Stage*>(shared);
-  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4;
+  const int warp = uniform_warp<THREADS>(), g = threadIdx.x % 32 / 4;
   const int first_row = warp / TOKEN_WARPS * 16, token = warp % TOKEN_WARPS * WARP_TOKENS;
   const int tiles = ceil_div(item.end - item.begin, TILE);
   const auto position = [&](int tile) { return Pages::position(item.begin + tile * TILE); };
@@ -104,14 +104,10 @@ __device__ inline void attend(const Item& item, const Pages& pages, const bf16* 
   const auto is_late = [&](int s) { return EARLY && slots[s] != ABSENT && position(s) >= item.past; };
 #pragma unroll
   for (int s = 0; s < STAGES; s++)
-    if (s < tiles) pages.load(ring[s], is_late(s) ? SKIPPED : slots[s]);
-  if constexpr (EARLY) {
-    wait_for_inputs();
+    if (s < tiles) pages.load(ring[s], is_late(s) ? SKIPPED : slots[s], EARLY);
 #pragma unroll
-    for (int s = 0; s < STAGES; s++)
-      if (__any_sync(ALL_LANES, is_late(s))) pages.load(ring[s], is_late(s) ? slots[s] : SKIPPED);
-  }
-  commit_copies();
+  for (int s = STAGES; s < STAGES + PREFETCHED; s++) pages.prefetch(pages.slot(pages.page_at(position(s), item.end), position(s)));
+  if constexpr (EARLY) wait_for_inputs();
 
   u32 queries[KEY_STEPS][4];
   int own[2];
@@ -122,6 +118,9 @@ __device__ inline void attend(const Item& item, const Pages& pages, const bf16* 
     own[h] = item.past + (item.first_row + row) / GROUP;
     load_query(queries, h, from);
   }
+#pragma unroll
+  for (int s = 0; s < STAGES && EARLY; s++) pages.load_rows(ring[s], slots[s], is_late(s));
+  commit_copies();
   const u32 reach = window ? window : 0x7fffffff;
   const int earliest = item.past + (item.first_row + first_row) / GROUP;
   const int latest = item.past + (item.first_row + min(first_row + 16, item.rows) - 1) / GROUP;
@@ -142,7 +141,7 @@ __device__ inline void attend(const Item& item, const Pages& pages, const bf16* 
     }
     if (tile + STAGES < tiles) {
       sync_stage_users();  // before the stage is overwritten
-      pages.load(stage, pages.slot(next_page, position(tile + STAGES)));
+      pages.load(stage, pages.slot(next_page, position(tile + STAGES)), false);
       next_page = pages.page_at(position(tile + STAGES + 1), item.end);  // a tile ahead of its use
     }
     commit_copies();

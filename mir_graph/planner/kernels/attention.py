@@ -55,11 +55,7 @@ def tiling_of(context: Context, dims: tuple[int, int], element: int, chunks: boo
     if chunks:
         row_warps, token_warps, warp_tokens = (8, 1, 64) if max(dims) <= 128 else (4, 1, 32)
     else:
-        row_warps, token_warps, warp_tokens = (
-            1,
-            8 if max(dims) <= 64 else 4,
-            16,
-        )
+        row_warps, token_warps, warp_tokens = 1, 8 if max(dims) <= 64 else tuning.ATTENTION_WARPS, 16
         warp_tokens *= 2 if element == 1 and max(dims) <= 128 else 1
     stage_bytes = token_warps * warp_tokens * token_bytes
     room = min(tuning.ATTENTION_RING_BYTES + 3 * 1024, context.device.shared_bytes - 1024)
@@ -184,6 +180,7 @@ def choose(context: Context, group: Group) -> list[Launch]:
         MIN_BLOCKS=2 if not chunks and max(key_dim, t.value_pages.dim(3)) <= 128 else 1,
         SCHEDULED=batched,
         EARLY=early,
+        PREFETCHED=tuning.ATTENTION_PREFETCHED if early and context.most(tokens) == 1 else 0,
     )
     reason = f"warps spread over {'query rows' if chunks else 'tokens'}; " + (
         f"split-KV from {policy.threshold_tokens} tokens, in partitions of at least "

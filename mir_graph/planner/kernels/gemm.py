@@ -96,6 +96,8 @@ def _bf16_tiling(p: Projections, tokens: int, rows: int, hopper: bool) -> Tiling
 def _packed_tiling(context: Context, p: Projections, tokens: int, sources: str | None) -> Tiling:
     rows, steps, ahead, per_sm = tuning.SLAB_TILINGS[tokens]
     slab, wgmma = slab_bytes(p.format, p.k), context.device.hopper
+    if tokens > 64 and not wgmma:  # `mma.sync` also holds the inputs in registers
+        per_sm = 1
 
     def shared_bytes() -> int:
         stages = ahead + 1 + (wgmma and steps * _DEPTH < SPAN)

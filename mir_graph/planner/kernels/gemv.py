@@ -116,7 +116,7 @@ def through_slabs(context: Context, group: Group) -> Launch:
     stages = max(1, min(rounds * tiles, room // (per_sm * warps * slab)))
     variant = kernel(
         "gemv_slabs",
-        shared_bytes=warps * (stages * slab + 512 + 64 * tiles + 16) + 256,
+        shared_bytes=warps * (stages * slab + 640 + 64 * tiles) + 64 * tiles + 272,
         carveout=100,
         THREADS=32 * warps,
         MIN_BLOCKS=max(1, min(8, resident // (-(-warps // 4) * 4))),
