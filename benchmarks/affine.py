@@ -1,83 +1,55 @@
-"""Times products with packed weights of every width, as a share of the read ceiling.
+"""One token through packed weights of every width, over enough matrices to fill 1 GB."""
 
-    python benchmarks/affine.py --tokens 1 16
+from collections.abc import Iterator
 
-One graph runs the product over enough different matrices to fill 1 GB, so no cache helps.
-"""
-
-import argparse
-import time
-from statistics import median
+import torch
 
 import mir_graph as mg
+from benchmarks import clock
+from benchmarks.report import Row
+from benchmarks.torch_decoder import GROUP, int4_product
 from mir_graph import ops
-from mir_graph.backends import open_backend
-from mir_graph.backends.base import Backend
-from mir_graph.backends.instance import Instance
-from mir_graph.decode.timing import RUNS, read_ceiling
-from mir_graph.planner.planner import make_plan
 
-LAUNCHES = 10
+N, K = 28672, 4096
+TARGETS = {2: 60, 3: 70, 4: 82, 5: 82, 6: 85, 8: 88}
 
 
-def products(bits: int, n: int, k: int, group: int, tokens: int, total: int) -> mg.Graph:
+def matrix_bytes(bits: int) -> int:
+    return N * (K * bits // 8 + 4 * K // GROUP)
+
+
+def products(bits: int) -> mg.Graph:
     """Each product has an input of its own, which keeps them from fusing."""
     graph = mg.Graph()
-    for i in range(-(-total // matrix_bytes(bits, n, k, group))):
-        words = graph.weight(f"w{i}", (n, k * bits // 32), "uint32")
-        scales, biases = (graph.weight(f"{part}{i}", (n, k // group)) for part in "sb")
+    for i in range(-(-(1 << 30) // matrix_bytes(bits))):
+        words = graph.weight(f"w{i}", (N, K * bits // 32), "uint32")
+        scales, biases = (graph.weight(f"{part}{i}", (N, K // GROUP)) for part in "sb")
         matrix = ops.Affine(words, scales, biases, bits)
-        graph.output(f"y{i}", ops.linear(graph.input(f"x{i}", (tokens, k)), matrix))
+        graph.output(f"y{i}", ops.linear(graph.input(f"x{i}", (1, K)), matrix))
     return graph
 
 
-def matrix_bytes(bits: int, n: int, k: int, group: int) -> int:
-    return n * (k * bits // 8 + 4 * k // group)
+def our_time(bits: int) -> float:
+    graph = products(bits)
+    tensors = {
+        name: clock.normal(*spec.shape)
+        if spec.dtype == "bf16"
+        else torch.randint(-(2**31), 2**31, spec.shape, device="cuda").int().view(torch.uint32)
+        for name, spec in mg.plan(graph).tensors.items()
+    }
+    with clock.bound(graph, tensors) as executor:
+        return clock.microseconds(executor.launch)[0] / len(executor.plan.ops)
 
 
-def seconds_each(backend: Backend, plan: mg.Plan) -> float:
-    with backend.active:
-        instance = Instance(backend, plan, eager=False)
-        specs = {name: (spec.shape_at({}), spec.dtype) for name, spec in plan.tensors.items()}
-        buffers = backend.allocate_together(specs)
-        for seed, buffer in enumerate(buffers.values()):
-            backend.fill_random(buffer, seed, 0.0, 1.0)
-        instance.bindings.update(buffers)
-        times = []
-        for _ in range(1 + RUNS):
-            backend.synchronize()
-            start = time.perf_counter()
-            for _ in range(LAUNCHES):
-                instance.launch()
-            backend.synchronize()
-            times.append(time.perf_counter() - start)
-    return median(times[1:]) / LAUNCHES / len(plan.ops)
+def peer_time() -> float:
+    x, matrices = clock.normal(1, K), [int4_product(N, K) for _ in range(16)]
+    work = clock.captured(lambda: [product(x) for product in matrices])
+    return clock.microseconds(work)[0] / len(matrices)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--bits", type=int, nargs="+", default=[2, 3, 4, 5, 6, 8])
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1])
-    parser.add_argument("--shape", type=int, nargs=2, default=[28672, 4096], metavar=("N", "K"))
-    parser.add_argument("--group", type=int, default=64)
-    parser.add_argument("--bytes", type=int, default=1 << 30)
-    parser.add_argument("--backend", default="cuda")
-    args = parser.parse_args()
-
-    backend, (n, k) = open_backend(args.backend), args.shape
-    ceiling = read_ceiling(backend)
-    print(f"{n} x {k}, group {args.group}, on {backend.device.name}: {ceiling / 1e9:.0f} GB/s")
-    for tokens in args.tokens:
-        for bits in args.bits:
-            graph = products(bits, n, k, args.group, tokens, args.bytes)
-            seconds = seconds_each(backend, make_plan(graph, backend.device))
-            share = matrix_bytes(bits, n, k, args.group) / seconds / ceiling
-            print(
-                f"{tokens:5} tokens, {bits} bits: {1e6 * seconds:7.1f} µs, {share:6.1%} of the "
-                f"ceiling, {2e-12 * tokens * n * k / seconds:5.0f} TFLOP/s",
-                flush=True,
-            )
-
-
-if __name__ == "__main__":
-    main()
+def rows() -> Iterator[Row]:
+    for bits, target in TARGETS.items():
+        size, time_us = matrix_bytes(bits), our_time(bits)
+        peer = ("tinygemm", clock.share(size, peer_time())) if bits == 4 else None
+        work, ours = f"Product of {N:,} by {K:,}, {bits} bits", clock.share(size, time_us)
+        yield Row("Kernels", work, ours, "%", target, peer, f"{time_us:.1f} µs")

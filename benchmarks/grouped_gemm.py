@@ -1,23 +1,21 @@
-"""Times the grouped GEMM beside `torch._grouped_mm` and cuBLAS, in turns and by one method.
-
-    python benchmarks/grouped_gemm.py
+"""The grouped GEMM beside `torch._grouped_mm` and cuBLAS.
 
 The rows are split evenly, and then by Zipf's law, which a batched cuBLAS product cannot take.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
-from statistics import median
 
 import numpy as np
 import torch
 
 import mir_graph as mg
+from benchmarks import clock
+from benchmarks.report import Row
 from mir_graph import ops
 
 GROUPS, ROWS, K = 32, 32768, 2880
 SHAPES = {"gate-up": 5760, "down": 2880}
-TURNS, CALLS = 5, 10
 
 
 def routings() -> dict[str, list[int]]:
@@ -34,42 +32,22 @@ def grouped_graph(n: int) -> mg.Graph:
     return g
 
 
-def seconds(call: Callable[[], object]) -> float:
-    """The operands are many times the size of L2, so there is no cache to flush."""
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    call()
-    start.record()
-    for _ in range(CALLS):
-        call()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1e3 / CALLS
+def compare(name: str, n: int, routing: str) -> Row:
+    a, w, c = clock.normal(ROWS, K), clock.normal(GROUPS, n, K), clock.normal(ROWS, n)
+    counts = torch.tensor(routings()[routing], device="cuda", dtype=torch.int32)
+    ends = counts.cumsum(0, dtype=torch.int32)
+    peers = {"_grouped_mm": partial(torch._grouped_mm, a, w.mT, ends)}
+    if routing == "even":
+        peers["cuBLAS"] = partial(torch.bmm, a.view(GROUPS, -1, K), w.mT)
+    tensors = {"a": a, "w": w, "c": c, "rows": counts, "offsets": ends - counts}
+    with clock.bound(grouped_graph(n), tensors) as executor:
+        torch.testing.assert_close(c, peers["_grouped_mm"](), rtol=0.02, atol=0.5)
+        times = clock.microseconds(executor.launch, *map(clock.captured, peers.values()))
+    ours, *theirs = (2e-6 * ROWS * n * K / time_us for time_us in times)
+    best, who = max(zip(theirs, peers, strict=True))
+    target = best if routing == "even" else None
+    return Row("Kernels", f"Grouped GEMM, {name}, {routing}", ours, "TFLOP/s", target, (who, best))
 
 
-def compare(name: str, n: int) -> None:
-    a, w, c = (
-        torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-        for shape in ((ROWS, K), (GROUPS, n, K), (ROWS, n))
-    )
-    plan = mg.plan(grouped_graph(n))
-    with mg.Executor(plan, backend="cuda", stream=torch.cuda.current_stream()) as executor:
-        for routing, counts in routings().items():
-            rows = torch.tensor(counts, device="cuda", dtype=torch.int32)
-            ends = rows.cumsum(0, dtype=torch.int32)
-            executor.launch(a=a, w=w, c=c, rows=rows, offsets=ends - rows)
-            peers = {"torch._grouped_mm": partial(torch._grouped_mm, a, w.mT, ends)}
-            torch.testing.assert_close(c, peers["torch._grouped_mm"](), rtol=0.02, atol=0.5)
-            if routing == "even":
-                peers["cuBLAS"] = partial(torch.bmm, a.view(GROUPS, -1, K), w.mT)
-            calls = {"mir-graph": executor.launch, **peers}
-            turns = [{who: seconds(call) for who, call in calls.items()} for _ in range(TURNS)]
-            rates = {who: 2e-12 * ROWS * n * K / median(t[who] for t in turns) for who in calls}
-            listed = ", ".join(f"{who} {rate:.0f}" for who, rate in rates.items())
-            ratio = rates["mir-graph"] / max(rates[who] for who in peers)
-            print(f"{name}, {routing}: {listed} TFLOP/s; {ratio:.2f} of the best peer", flush=True)
-
-
-if __name__ == "__main__":
-    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
-    for shape in SHAPES.items():
-        compare(*shape)
+def rows() -> Iterator[Row]:
+    return (compare(*shape, routing) for routing in routings() for shape in SHAPES.items())

@@ -1,13 +1,13 @@
 """Times a model's decode step under alternatives to the planner's tuning constants.
 
-    python benchmarks/tune.py plans/llama-3.2-1b.json GEMV_LOADS=4 GEMV_LOADS=16,GEMV_THREADS=128
+    python -m benchmarks.tune plans/llama-3.2-1b.json GEMV_LOADS=4 GEMV_LOADS=16,GEMV_THREADS=128
 
 Each argument after the model is one variant of `mir_graph/planner/kernels/tuning.py`. The constants
 as they stand are timed first and last, which shows the noise.
 """
 
 import argparse
-from ast import literal_eval
+import ast
 from unittest.mock import patch
 
 import mir_graph as mg
@@ -19,8 +19,10 @@ from mir_graph.planner.planner import make_plan
 
 
 def replanned(plan: mg.Plan, variant: str) -> mg.Plan:
-    pairs = (setting.split("=") for setting in variant.split(",") if setting)
-    with patch.dict(vars(tuning), {name: literal_eval(value) for name, value in pairs}):
+    settings = ast.parse(f"set({variant})", mode="eval").body.keywords
+    if unknown := {setting.arg for setting in settings} - vars(tuning).keys():
+        raise SystemExit(f"tuning.py has no {min(unknown)}")
+    with patch.dict(vars(tuning), {s.arg: ast.literal_eval(s.value) for s in settings}):
         return make_plan(graph_of(plan), plan.device)
 
 

@@ -1,11 +1,8 @@
-"""SmolVLM's tower and connector beside those of transformers, on the same random weights.
-
-python benchmarks/vision_tower.py
-"""
+"""SmolVLM's tower and connector beside those of transformers, on the same random weights."""
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
 
@@ -14,6 +11,7 @@ from PIL import Image
 from transformers import Idefics3Config
 from transformers.models.idefics3 import modeling_idefics3 as idefics3
 
+from benchmarks.report import Row
 from mir_graph.backends import open_backend
 from mir_graph.backends.base import Backend, Buffer
 from mir_graph.decode.loading import load_tower
@@ -53,7 +51,7 @@ def milliseconds(work: Callable[[], object], wait: Callable[[], None], runs: int
 
 
 @torch.inference_mode()
-def main() -> None:
+def rows() -> Iterator[Row]:
     backend, source = open_backend("cuda"), find_source(REQUEST)
     vision = source.config.vision
     image = Image.merge("RGB", [Image.effect_noise((512, 512), 60) for _ in range(3)])
@@ -61,7 +59,6 @@ def main() -> None:
     pixels = torch.from_numpy(widen(vision.processor.normalized(image)))[None]
     with torch.device("cuda"):
         peer = Peer()
-    print(f"{backend.device.name}; transformers in bfloat16 with sdpa")
     with backend.active:
         tower = load_tower(backend, source, source.limits(), eager=False)
         for name, weight in peer.named_parameters("model"):
@@ -71,22 +68,12 @@ def main() -> None:
         features = as_tensor(backend, tower.features["features.0"].rows(0, tile.tokens))
         results = features, peer.bfloat16()(pixels.bfloat16())[0]
         ours, theirs = ((result - exact).norm() / exact.norm() for result in results)
-        print(f"relative error from float32: {ours:.4f} against {theirs:.4f}")
+        assert ours <= 1.5 * theirs, f"errors from float32 are {ours} against {theirs}"
 
         for count in TILES:
             batch = pixels.bfloat16().repeat(count, 1, 1, 1)
-            for label, our_work, their_work in [
-                ("from the host", partial(tower.launch, [tile] * count), partial(peer, batch)),
-                ("on the device", tower.instance.launch, partial(peer, batch.cuda())),
-            ]:
-                ours = milliseconds(our_work, backend.synchronize)
-                theirs = milliseconds(their_work, torch.cuda.synchronize)
-                print(
-                    f"{count} tile(s), pixels {label}: {ours:.2f} ms against {theirs:.2f} ms, "
-                    f"{theirs / ours:.2f} times as fast",
-                    flush=True,
-                )
-
-
-if __name__ == "__main__":
-    main()
+            ours = milliseconds(partial(tower.launch, [tile] * count), backend.synchronize)
+            theirs = milliseconds(partial(peer, batch), torch.cuda.synchronize)
+            work = f"SmolVLM's tower, {count} tile{'s' * (count > 1)} from the host"
+            target = theirs / 1.5 if count == 1 else None
+            yield Row("Kernels", work, ours, "ms", target, ("transformers", theirs))
