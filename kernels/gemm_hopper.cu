@@ -39,15 +39,21 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm_hopper(
     const TensorMap* upper = pick(tile.matrix, &w0, &w1, &w2);
     u8* stage = ring + step % STAGES * STAGE_BYTES;
     Barrier* done = filled + step % STAGES;
-    const int column = (tile.first_step + step) * DEPTH, above = tile.group * tile.n;
+    const int column = tile.step_at(step) * DEPTH, above = tile.group * tile.n;
     const u64 policy = tile.weight_policy();
     done->arrive_expecting(STAGE_BYTES);
     load_box(stage, upper, above + tile.first_row, column, done, policy);
     load_box(stage + WEIGHT_BYTES / 2, GATED ? &w1 : upper, above + tile.lower_row(), column, done, policy);
+    if (AHEAD_L2 && step + AHEAD_L2 < tile.steps && step % 2 == 0) {
+      const auto fetch = [&](const TensorMap* map, int row) {
+        asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" :: "l"(map), "r"(column + AHEAD_L2 * DEPTH), "r"(row));
+      };
+      fetch(upper, above + tile.first_row), fetch(GATED ? &w1 : upper, above + tile.lower_row());
+    }
   };
   const auto load_inputs = [&](int step) {
     load_box(ring + step % STAGES * STAGE_BYTES + WEIGHT_BYTES, &x, tile.first_token,
-             (tile.first_step + step) * DEPTH, filled + step % STAGES, l2_policy<false>());
+             tile.step_at(step) * DEPTH, filled + step % STAGES, l2_policy<false>());
   };
   const auto refill = [&](int step) {
     drained[step % STAGES].wait(step / STAGES - 1);

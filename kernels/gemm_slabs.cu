@@ -76,7 +76,13 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemm_slabs(
   };
   const u64 policy = tile.weight_policy();
   const auto fetch_weights = [&](u32 step) {
-    if (step % SPAN_STEPS == 0 && step < steps) fetch_slab(slab(step), row_of, first_span + step / SPAN_STEPS, policy);
+    if constexpr (AHEAD_L2) {
+      const int span = step / SPAN_STEPS, count = min(AHEAD_L2, tile.steps - span);
+      if (step % (AHEAD_L2 * SPAN_STEPS) == 0 && count > 0 && threadIdx.x % 32 < 16)
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+                     :: "l"(row_of(0, threadIdx.x % 32).codes + (first_span + span) * SPAN_CODE_BYTES), "r"(count * SPAN_CODE_BYTES), "l"(policy));
+    }
+    if (step % SPAN_STEPS == 0 && step < steps) fetch_slab(slab(step), row_of, tile.step_at(step / SPAN_STEPS), policy);
   };
 #pragma unroll
   for (int stage = 0; stage < AHEAD; stage++) fetch_weights(stage * STEPS);
@@ -96,8 +102,8 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemm_slabs(
   const auto fetch_inputs = [&](int first) {
 #pragma unroll
     for (int j = 0; j < STEPS; j++) {
-      const int step = first + j, column = (first_step + step) * DEPTH;
-      if (step >= steps) break;
+      const int step = first + j, column = (ROT ? tile.step_at(u32(step) / SPAN_STEPS) * SPAN_STEPS + u32(step) % SPAN_STEPS : first_step + step) * DEPTH;
+      if (step >= steps || (HINT & 32)) break;
 #pragma unroll
       for (int i = 0; i < COPIES; i++)
         if (i * THREADS / 8 < own_tokens)

@@ -27,13 +27,16 @@ struct Tile {
   // Call with whole warps. With GROUPS this waits for the inputs, which hold their tables.
   __device__ Tile(int n0, int n1, int n2, int all_steps, int all_tokens, const Groups& groups) {
     const int first1 = ceil_div(n0, OUTPUTS), first2 = first1 + ceil_div(n1, OUTPUTS);
-    const int row_tile = GROUPS ? blockIdx.x : blockIdx.y;
+    // Groups' token tiles go in bands, so that blocks which share weights start together.
+    const u32 band = blockIdx.y / BAND * BAND, height = BAND > 1 ? min(BAND, gridDim.y - band) : 1;
+    const u32 within = (blockIdx.y - band) * gridDim.x + blockIdx.x;
+    const int row_tile = GROUPS ? within / height : blockIdx.y;
     matrix = GATED ? 0 : (row_tile >= first1) + (row_tile >= first2);
     n = pick(matrix, n0, n1, n2);
     first_row = (row_tile - pick(matrix, 0, first1, first2)) * OUTPUTS;
     if constexpr (GROUPS) {
       wait_for_inputs();
-      find_group(groups, all_tokens);
+      find_group(band + within % height, groups, all_tokens);
       steps = group < GROUPS ? all_steps : 0;
     } else {
       first_token = blockIdx.x * TOKENS;
@@ -43,9 +46,8 @@ struct Tile {
     }
   }
 
-  __device__ void find_group(const Groups& groups, int all_tokens) {
+  __device__ void find_group(int index, const Groups& groups, int all_tokens) {
     const int lane = threadIdx.x % 32, count = GROUPS + (groups.targets != nullptr);
-    int index = blockIdx.y;
     first_token = tokens = 0;
     for (int base = 0; base < count; base += 32) {
       const int own = min(base + lane, count - 1), rows = groups.rows[own], offset = groups.offsets[own];
@@ -61,6 +63,12 @@ struct Tile {
       }
       index -= __shfl_sync(ALL_LANES, through, 31);
     }
+  }
+
+  // The order of the steps. Narrow tiles each begin at another, so that they spread over memory.
+  __device__ int step_at(int index) const {
+    const int turned = index + (ROT ? (GROUPS ? blockIdx.x + blockIdx.y : blockIdx.y) * ROT % steps : 0);
+    return first_step + (ROT && turned >= steps ? turned - steps : turned);
   }
 
   // Weights that no other tile will want leave L2 first.
@@ -93,15 +101,22 @@ __device__ inline bool join_splits(float* sums, int tokens, float4* partials, u3
     partials[blockIdx.z * PER_TILE + i] = own(i);
   if (!last_to_arrive(counters + tile, gridDim.z)) return false;
 
-  constexpr int BATCH = 4;  // loads in flight for each thread
+  // Loads go together: BATCH places of the tile, from each of SPLITS splits.
+  constexpr int BATCH = TOKENS <= 16 ? 2 : 4, SPLITS = TOKENS <= 16 ? 8 : TOKENS <= 64 ? 4 : 2;
   for (int base = threadIdx.x; base < tokens * PER_TOKEN; base += BATCH * THREADS) {
     float4 total[BATCH] = {};
-#pragma unroll 2
-    for (int split = 0; split < gridDim.z; split++) {
+    for (int first = 0; first < gridDim.z; first += SPLITS) {
+      float4 parts[SPLITS][BATCH] = {};
 #pragma unroll
-      for (int j = 0; j < BATCH; j++) {
-        const float4 part = partials[split * PER_TILE + min(base + j * THREADS, tokens * PER_TOKEN - 1)];
-        total[j].x += part.x, total[j].y += part.y, total[j].z += part.z, total[j].w += part.w;
+      for (int i = 0; i < SPLITS * BATCH; i++) {
+        const int split = first + i / BATCH, at = base + i % BATCH * THREADS;
+        if (split < gridDim.z && at < tokens * PER_TOKEN) parts[i / BATCH][i % BATCH] = partials[split * PER_TILE + at];
+      }
+#pragma unroll
+      for (int i = 0; i < SPLITS * BATCH; i++) {
+        const float4& part = parts[i / BATCH][i % BATCH];
+        float4& sum = total[i % BATCH];
+        sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
       }
     }
 #pragma unroll

@@ -114,6 +114,8 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_slabs(
   // writer has ended, and may read them before its own wait, past L1: they are SETTLED.
   constexpr bool WAITS_FIRST = STACKED && !SETTLED;
   if constexpr (STACKED) tokens = live_count(count, tokens);
+  if (WAITS_FIRST && (HINT & 16) && warp == 1)
+    for (int i = 0; i < 2; i++) asm volatile("prefetch.global.L2 [%0];" :: "l"((i ? w1 : w0) + size_t(lane * EXPERTS / 32 + blockIdx.x % 4) * N0 * CODE_ROW_BYTES));
   if constexpr (WAITS_FIRST) wait_for_inputs();
   let_next_kernel_start();
   if constexpr (STACKED) {

@@ -11,11 +11,17 @@
 // steps are read before the wait. The planner sets it only if a plain edge follows every writer
 // of the first two, and if the op declares that this launch stores only its queries' own tokens.
 // Those tokens, and the queries, are read after the wait.
+//
+// With TURNS, each sequence has one token, and the kernel first does the work of heads.cuh for it.
+// Every partition turns the queries, and the one that ends at the token stores its key and value.
+constexpr int QUERY_HEADS = KV_HEADS * GROUP;
 #include "attention_pages.cuh"
 #include "attention_work.cuh"
+#include "heads.cuh"
 
-constexpr int THREADS = 32 * WARPS, QUERY_HEADS = KV_HEADS * GROUP;
+constexpr int THREADS = 32 * WARPS;
 constexpr int QUADS = 2 * VALUE_FRAGMENTS;
+constexpr int JOINED = WARPS > 4 ? 6 : 11;  // partitions that are fetched at once, as registers allow
 static_assert(ROWS == 16 * ROW_WARPS && WARP_TOKENS % 16 == 0, "whole fragments for each warp");
 
 // One row's softmax over some tokens: its largest score in base 2, the total of 2^(score - peak),
@@ -24,7 +30,9 @@ struct alignas(16) Partial {
   float sums[4 * QUADS];
   float peak, total;
 };
-static_assert(SHARED_BYTES >= STAGES * sizeof(Stage), "the ring");
+using Turned = bf16[KEY_DIM + 8];  // a query; the padding spreads rows over the banks
+static_assert(SHARED_BYTES >= STAGES * sizeof(Stage) + TURNS * GROUP * sizeof(Turned), "the ring, then queries");
+static_assert(!TURNS || (EARLY && GROUP <= ROWS && KEY_DIM == VALUE_DIM), "see store_in_attention");
 static_assert(SHARED_BYTES >= TOKEN_WARPS * ROWS * sizeof(Partial), "the results reuse the ring");
 
 // Four dims of a Partial.
@@ -32,15 +40,23 @@ struct Quad {
   float4 sums = {};
   float peak = MINUS_INFINITY, total = 0;
 
-  __device__ void merge(const float4& more, float their_peak, float their_total) {
-    const float top = fmaxf(peak, their_peak);
-    const float a = power_of_two(peak - finite(top)), b = power_of_two(their_peak - finite(top));
-    sums = {a * sums.x + b * more.x, a * sums.y + b * more.y, a * sums.z + b * more.z, a * sums.w + b * more.w};
-    peak = top, total = a * total + b * their_total;
-  }
+  Quad() = default;
+  __device__ Quad(float peak, float total) : peak(peak), total(total) {}
+  __device__ Quad(const Partial& of, int quad)
+      : sums(reinterpret_cast<const float4*>(of.sums)[quad]), peak(of.peak), total(of.total) {}
 
-  __device__ void merge(const Partial& other, int quad) {
-    merge(reinterpret_cast<const float4*>(other.sums)[quad], other.peak, other.total);
+  template <int COUNT> __device__ void merge(const Quad (&others)[COUNT]) {
+    float top = peak;
+#pragma unroll
+    for (const Quad& other : others) top = fmaxf(top, other.peak);
+    const float a = power_of_two(peak - finite(top));
+    sums = {a * sums.x, a * sums.y, a * sums.z, a * sums.w}, total *= a, peak = top;
+#pragma unroll
+    for (const Quad& other : others) {
+      const float b = power_of_two(other.peak - finite(top));
+      sums = {sums.x + b * other.sums.x, sums.y + b * other.sums.y, sums.z + b * other.sums.z, sums.w + b * other.sums.w};
+      total += b * other.total;
+    }
   }
 };
 
@@ -88,9 +104,24 @@ __device__ inline size_t flat_row(const Item& item, int row) {
   return size_t(item.first_token + (item.first_row + row) / GROUP) * QUERY_HEADS + head_of(item, row);
 }
 
+// Waits for the inputs, and leaves the block's queries in `turned` and the token's KV in its page.
+__device__ inline void turn_heads(const Item& item, const HeadOperands& operands, Turned* turned) {
+  using Own = Heads<ceil_div(GROUP + 2, WARPS), KEY_DIM>;
+  const int warp = uniform_warp<THREADS>(), first = blockIdx.x * GROUP;
+  const bool stores = item.past < 0 || (item.begin <= item.past && item.past < item.end);
+  const auto number_of = [&](int h) {
+    const int own = h * WARPS + warp;
+    return own < GROUP ? first + own : stores ? QUERY_HEADS + (own - GROUP) * KV_HEADS + int(blockIdx.x) : Own::NONE;
+  };
+  const Own heads(operands, item.first_token);
+  wait_for_inputs();
+  heads.turn(number_of, [&](int head) { return turned[head - first]; });
+  __syncthreads();  // other warps read what this one wrote
+}
+
 // Runs one item, and leaves Partial[TOKEN_WARPS][ROWS] in `shared`.
-__device__ inline void attend(const Item& item, const Pages& pages, const bf16* query, float scale,
-                              int window, u8* shared) {
+__device__ inline void attend(const Item& item, const Pages& pages, const HeadOperands& operands,
+                              float scale, int window, u8* shared) {
   Stage* ring = reinterpret_cast<Stage*>(shared);
   const int warp = uniform_warp<THREADS>(), g = threadIdx.x % 32 / 4;
   const int first_row = warp / TOKEN_WARPS * 16, token = warp % TOKEN_WARPS * WARP_TOKENS;
@@ -103,18 +134,22 @@ __device__ inline void attend(const Item& item, const Pages& pages, const bf16* 
   int next_page = pages.page_at(position(STAGES), item.end);
   const auto is_late = [&](int s) { return EARLY && slots[s] != ABSENT && position(s) >= item.past; };
 #pragma unroll
-  for (int s = 0; s < STAGES; s++)
+  for (int s = 0; s < STAGES; s++) {
     if (s < tiles) pages.load(ring[s], is_late(s) ? SKIPPED : slots[s], EARLY);
+    if (s < STAGES - 1) commit_copies();  // the last group takes the late rows too
+  }
 #pragma unroll
   for (int s = STAGES; s < STAGES + PREFETCHED; s++) pages.prefetch(pages.slot(pages.page_at(position(s), item.end), position(s)));
-  if constexpr (EARLY) wait_for_inputs();
+  Turned* turned = reinterpret_cast<Turned*>(ring + STAGES);
+  if constexpr (TURNS) turn_heads(item, operands, turned);
+  else if constexpr (EARLY) wait_for_inputs();
 
   u32 queries[KEY_STEPS][4];
   int own[2];
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     const int row = first_row + g + 8 * h;
-    const bf16* from = row < item.rows ? query + flat_row(item, row) * KEY_DIM : nullptr;
+    const bf16* from = row >= item.rows ? nullptr : TURNS ? turned[row] : operands.query + flat_row(item, row) * KEY_DIM;
     own[h] = item.past + (item.first_row + row) / GROUP;
     load_query(queries, h, from);
   }
@@ -126,11 +161,11 @@ __device__ inline void attend(const Item& item, const Pages& pages, const bf16* 
   const int latest = item.past + (item.first_row + min(first_row + 16, item.rows) - 1) / GROUP;
 
   Softmax softmax;
-  wait_for_copies<0>();
   for (int tile = 0; tile < tiles; tile++) {
     Stage& stage = ring[tile % STAGES];
     const int first = item.begin + tile * TILE + token;
-    wait_for_copies<STAGES - 1>();
+    if (EARLY && tile < STAGES && item.begin + (tile + 1) * TILE > item.past) wait_for_copies<0>();
+    else wait_for_copies<STAGES - 1>();
     sync_stage_users();
     if (first_row < item.rows && first < item.end && first <= latest) {
       float scores[SCORE_FRAGMENTS][4];
@@ -154,7 +189,7 @@ __device__ inline void attend(const Item& item, const Pages& pages, const bf16* 
 
 __device__ inline void write_output(Quad result, const Item& item, int row, int quad,
                                     const float* sinks, float value_scale, bf16* out) {
-  if (sinks) result.merge(float4{}, sinks[head_of(item, row)] * LOG2_E, 1.f);
+  if (sinks) result.merge({Quad(sinks[head_of(item, row)] * LOG2_E, 1.f)});
   const float scale = result.total == 0.f ? 0.f : value_scale / result.total;
   const float values[4] = {result.sums.x * scale, result.sums.y * scale, result.sums.z * scale, result.sums.w * scale};
   out += flat_row(item, row) * VALUE_DIM + 4 * quad;
@@ -168,16 +203,20 @@ __device__ inline void write_output(Quad result, const Item& item, int row, int 
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void paged_attention(
-    const bf16* query, const u8* key_pages, const u8* value_pages, const int* page_table,
+    const bf16* query, const bf16* keys, const bf16* values, const int* positions,
+    const float* frequencies, const int* axes, float factor, const bf16* query_norm,
+    const bf16* key_norm, float epsilon, u8* key_pages, u8* value_pages, const int* slots,
+    int slot_count, float key_scale, float value_scale, const int* page_table,
     const float* sinks, bf16* out, const Schedule* schedule, Partial* partials, u32* counters,
-    int page_count, int table_width, int tokens, int token_count, int window,
-    float scale, float key_scale, float value_scale,
+    int page_count, int table_width, int tokens, int token_count, int window, float scale,
     int partition_tokens, int threshold_tokens, int budget) {
   let_next_kernel_start();
   if constexpr (!EARLY) wait_for_inputs();
   extern __shared__ __align__(16) u8 shared[];
   const Partial* of_warps = reinterpret_cast<const Partial*>(shared);
 
+  const HeadOperands operands{query, keys, values, positions, frequencies, axes, factor, query_norm, key_norm,
+                              epsilon, key_pages, value_pages, slots, slot_count, key_scale, value_scale};
   const SplitPolicy policy{partition_tokens, threshold_tokens, budget};
   const int tiles = ceil_div(tokens * GROUP, ROWS);
   const int visible = window ? min(token_count, window + tokens - 1) : token_count;
@@ -190,16 +229,17 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void paged_attentio
                     index % parts, parts, index / parts * parts, policy);
     const Pages pages{key_pages, value_pages, page_table + size_t(item.table_row) * table_width, page_count};
     if (index != blockIdx.y) __syncthreads();  // the item before is done with shared memory
-    attend(item, pages, query, scale * key_scale * LOG2_E, window, shared);
+    attend(item, pages, operands, scale * key_scale * LOG2_E, window, shared);
 
     const auto partial = [&](int part, int row) -> Partial& {
       return partials[(size_t(item.first_partial + part) * KV_HEADS + blockIdx.x) * ROWS + row];
     };
     for (int i = threadIdx.x; i < item.rows * QUADS; i += THREADS) {
       const int row = i / QUADS, quad = i % QUADS;
-      Quad result;
+      Quad result, each[TOKEN_WARPS];
 #pragma unroll
-      for (int w = 0; w < TOKEN_WARPS; w++) result.merge(of_warps[w * ROWS + row], quad);
+      for (int w = 0; w < TOKEN_WARPS; w++) each[w] = {of_warps[w * ROWS + row], quad};
+      result.merge(each);
       if (item.parts == 1) {
         write_output(result, item, row, quad, sinks, value_scale, out);
       } else {
@@ -209,11 +249,18 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void paged_attentio
       }
     }
     if (item.parts > 1 && last_to_arrive(counters + item.first_partial * KV_HEADS + blockIdx.x, item.parts)) {
-      for (int i = threadIdx.x; i < item.rows * QUADS; i += THREADS) {
-        Quad result;
-#pragma unroll 8
-        for (int part = 0; part < item.parts; part++) result.merge(partial(part, i / QUADS), i % QUADS);
-        write_output(result, item, i / QUADS, i % QUADS, sinks, value_scale, out);
+      for (int i = threadIdx.x; i < item.rows * QUADS / 2; i += THREADS) {
+        const int row = i / (QUADS / 2), quad = i % (QUADS / 2);
+        Quad low, high;
+        for (int first = 0; first < item.parts; first += JOINED) {
+          Quad lows[JOINED], highs[JOINED];
+#pragma unroll
+          for (int j = 0; j < JOINED; j++)
+            if (first + j < item.parts) lows[j] = {partial(first + j, row), quad}, highs[j] = {partial(first + j, row), quad + QUADS / 2};
+          low.merge(lows), high.merge(highs);
+        }
+        write_output(low, item, row, quad, sinks, value_scale, out);
+        write_output(high, item, row, quad + QUADS / 2, sinks, value_scale, out);
       }
     }
   }

@@ -8,6 +8,7 @@ constexpr int SPAN = 256, STRETCH = 64;
 constexpr int SPANS = ceil_div(K, SPAN);
 constexpr int SPAN_CODE_BYTES = SPAN / 8 * BITS, SPAN_SCALE_BYTES = SPAN / GROUP * SCALE_BYTES;
 // Rows of scales that are no whole words are copied from the word boundary before them.
+// With ODD_END, all the scales of some matrix are no whole words either.
 constexpr bool SKEWED = SCALE_ROW_BYTES % 4 != 0;
 constexpr int SCALE_SLOT = PACKED ? SPAN_SCALE_BYTES + 4 * SKEWED : 0;
 constexpr int CODE_STRIDE = SPAN_CODE_BYTES + 16;  // the padding spreads rows over the banks
@@ -30,7 +31,9 @@ __device__ inline void copy_run(u8* to, const u8* from, int available, u64 polic
     const int at = first + threadIdx.x % LANES * PIECE;
     if (first + LANES * PIECE > BYTES && at >= BYTES) break;
     const int bytes = RAGGED ? max(0, min(PIECE, available - at)) : PIECE;
-    if constexpr (PIECE == 16 && (HINT & 4))
+    if (ODD_END && bytes % 4)  // `cp.async` would read the whole word, past the end of the last row
+      for (int i = 0; i < PIECE; i++) to[at + i] = i < bytes ? from[at + i] : 0;
+    else if constexpr (PIECE == 16 && (HINT & 4))
       asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;"
                    :: "r"(own + first), "l"(from + at), "r"(bytes), "l"(policy) : "memory");
     else if constexpr (PIECE == 16)
@@ -99,7 +102,7 @@ struct Stretch {
 // of the slab's upper (0) or lower (1) half.
 template <class RowOf> __device__ inline void fetch_slab(u8* slab, RowOf row_of, int span, u64 policy) {
   constexpr bool RAGGED = K % SPAN != 0;
-  constexpr int LANES = SPAN_CODE_BYTES > 4 * CODE_PIECE ? COPY_LANES : 4;  // on one row
+  constexpr int LANES = SPAN_CODE_BYTES > 8 * CODE_PIECE ? COPY_LANES : SPAN_CODE_BYTES > 4 * CODE_PIECE && COPY_LANES > 4 ? 8 : 4;  // on one row
   const int lane = threadIdx.x % 32, at = span * SPAN_CODE_BYTES;
 #pragma unroll
   for (int half = 0; half < 2; half++) {
@@ -109,6 +112,7 @@ template <class RowOf> __device__ inline void fetch_slab(u8* slab, RowOf row_of,
       copy_run<SPAN_CODE_BYTES, CODE_PIECE, LANES, RAGGED>(slab + (8 * half + i) * CODE_STRIDE, row_of(half, i).codes + at,
                                                            CODE_ROW_BYTES - at, HINT & 1 ? policy : l2_policy<false>());
     }
+    if (HINT & 8) continue;
     const Matrix row = row_of(half, lane / 4);
     const bool shifts = AFFINE && lane % 4 >= 2;
     const int first = span * SPAN_SCALE_BYTES - skew_of(row);

@@ -101,6 +101,14 @@ class Bindings:
         if self.unbound:
             self.unbound.difference_update(accepted, messages)
 
+    def swap(self, buffers: Mapping[str, Buffer], message: str, words: list[int]) -> None:
+        """As `update` with no checks: for our own buffers, which have the rows they need."""
+        for name, buffer in buffers.items():
+            if buffer is not self.buffers[name]:
+                self.changed.add(name)
+                self.buffers[name] = buffer
+        self.messages[message] = words
+
     def check_complete(self) -> None:
         if self.unbound:
             names = ", ".join(sorted(self.unbound)[:8])

@@ -175,13 +175,14 @@ class Engine:
                 longest = length
         longest = -(-longest // LONGEST_STEP) * LONGEST_STEP
         instance = self.chunks if chunks or total > len(feeds) else self.decode
-        values: dict[str, Any] = {"message": records + ids + new_pages, **outputs}
+        message = records + ids + new_pages
         shape = instance, total, len(feeds), longest, stages, every_position, "hidden" in outputs
-        if shape != self._last_shape:  # most steps skip this
+        if shape == self._last_shape:
+            instance.bindings.swap(outputs, "message", message)
+        else:
             self._last_shape = None
-            values = self._variables(*shape) | values
-        instance.bindings.update(values)
-        self._last_shape = shape
+            instance.bindings.update({**self._variables(*shape), "message": message, **outputs})
+            self._last_shape = shape
         instance.launch()
 
     def _variables(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from mir_graph.graph.op import Use
+from mir_graph.ops.attention import BatchedAttention
 from mir_graph.ops.elementwise import Add, GatedActivation
 from mir_graph.ops.experts import Experts
 from mir_graph.ops.kv import KVScatter
@@ -16,6 +17,7 @@ from mir_graph.planner.context import Context, Group
 from mir_graph.planner.kernels.projection import takes_one_token
 
 Groups = Mapping[int, Group]  # each op's group
+_POOL_FIELDS = ("key_pages", "value_pages", "key_scale", "value_scale")
 
 
 class Proposal(NamedTuple):
@@ -105,6 +107,24 @@ def store_from_projection(context: Context, groups: Groups) -> Iterator[Proposal
                 yield Proposal([*ops, index], projected)
 
 
+def store_in_attention(context: Context, groups: Groups) -> Iterator[Proposal]:
+    """For one token a sequence: RoPE and the KV store, into the attention that reads them."""
+    flow = context.flow
+    for index, op in enumerate(flow.ops):
+        if not isinstance(op, BatchedAttention) or not op.appended or op.query_starts:
+            continue
+        if (rope := flow.producer(op.query, Rope)) is None:
+            continue
+        store, t = context.member(groups[rope], KVScatter), flow.operands[index]
+        if (
+            store
+            and not context.members(groups[rope], Projection)
+            and all(getattr(store, field) == getattr(op, field) for field in _POOL_FIELDS)
+            and t.query.dim(1) <= 16 * t.key_pages.dim(2)  # one tile holds a KV head's queries
+        ):
+            yield Proposal([index, rope], [op.query])
+
+
 def norm_in_projection(context: Context, groups: Groups) -> Iterator[Proposal]:
     """For one token: the norm before projections, which every block then works out for itself."""
     flow = context.flow
@@ -142,6 +162,7 @@ FUSIONS: tuple[Fusion, ...] = (
     residual,
     rotate_and_store,
     store_from_projection,
+    store_in_attention,
     norm_in_projection,
     route_in_experts,
 )

@@ -3,8 +3,19 @@ import pytest
 
 import mir_graph as mg
 from mir_graph import ops
+from mir_graph.graph.graph import apply
 from mir_graph.graph.tensor import NUMPY_TYPES
-from tests.harness import assert_close, assert_same_bits, executor, normal, poison, rounded, run
+from mir_graph.ops.attention import BatchedAttention
+from tests.harness import (
+    assert_close,
+    assert_same_bits,
+    executor,
+    kernels_of,
+    normal,
+    poison,
+    rounded,
+    run,
+)
 
 DIRECT, SPLIT = ops.SplitKV(direct=True), ops.SplitKV(partition_tokens=64, threshold_tokens=128)
 STEPS = 4  # softmax weights are rounded to bf16 before they meet the values
@@ -240,3 +251,57 @@ def test_a_ragged_batch(backend, counts, lengths, window):
     assert_close(
         run(g, backend, data | described | {"query": query}), np.concatenate(wanted), STEPS
     )
+
+
+@pytest.mark.parametrize(
+    ("group", "dim", "dtype", "normed", "window"),
+    [
+        (8, 128, "bf16", True, None),
+        (3, 80, "fp8", True, 100),
+        (16, 256, "bf16", False, None),
+        (1, 6, "fp8", False, 1),
+    ],
+)
+def test_attention_takes_in_the_rope_and_store_before_it(
+    backend, group, dim, dtype, normed, window
+):
+    lengths = np.array([1, 64, 65, 127, 129, 192, 193, 700])
+    past = [
+        tuple(normal(seed + n, n - 1, 2, dim, dtype=dtype) for seed in (0, 999)) for n in lengths
+    ]
+    data, count = paged(past, 16, 44), len(lengths)
+    slots = data["table"][np.arange(count), (lengths - 1) // 16] * 16 + (lengths - 1) % 16
+    integers = {"lengths": lengths, "positions": lengths + 3, "slots": slots}
+    rows = {
+        name: normal(ord(name), count, 2 * heads, dim)
+        for name, heads in zip("qkv", (group, 1, 1), strict=True)
+    }
+    gains = {"q_gain": 1 + normal(1, dim) / 4, "k_gain": 1 + normal(2, dim) / 4}
+    data |= integers | rows | gains | {"speeds": 0.9 ** np.arange(dim // 2)}
+
+    def build(appended):
+        g = mg.Graph()
+        t = {name: g.input(name, (count,), "int32") for name in integers}
+        q, k, v = (g.input(name, array.shape) for name, array in rows.items())
+        q_gain, k_gain = (g.weight(name, (dim,)) for name in gains)
+        if normed:
+            q, k = ops.rms_norm(q, q_gain), ops.rms_norm(k, k_gain)
+        speeds = g.weight("speeds", (dim // 2,), "float32")
+        q, k = (ops.rope(part, t["positions"], speeds) for part in (q, k))
+        key_pages, value_pages, table = declare(g, data, dtype)
+        pools = {"key_pages": key_pages, "value_pages": value_pages}
+        ops.kv_scatter(k, v, *pools.values(), t["slots"])
+        settings = {"scale": dim**-0.5, "window": window, "split": SPLIT, "appended": appended}
+        operands = {"query": q, "page_table": table, "lengths": t["lengths"], **pools}
+        g.output("out", apply(BatchedAttention, **operands, **settings)[0])
+        return mg.plan(g)
+
+    plans = build(True), build(False)
+    assert ["rope" in kernels_of(plan) for plan in plans] == [False, True]
+    with executor(plans[0], backend, data) as fused, executor(plans[1], backend, data) as apart:
+        fused.launch(), apart.launch()
+        assert_close(fused.read("out"), apart.read("out"), STEPS)
+        for name in ("key_pages", "value_pages"):
+            ours, theirs = (runner.read(name).astype(float) for runner in (fused, apart))
+            np.testing.assert_array_equal(np.isnan(ours), np.isnan(theirs))
+            assert_close(np.nan_to_num(ours), np.nan_to_num(theirs), 1)

@@ -34,9 +34,11 @@ def test_one_token_takes_five_nodes_a_layer(llama):
     assert Counter(kernels_of(llama, 1))["gemm_hopper"] == 4 * 16 + 1
 
 
-def test_head_norms_join_the_rope_kernel(tiny):
-    counts = Counter(kernels_of(model_plan(tiny("qwen3"))))
-    assert (counts["rope"], counts["kv_store"], counts["rms_norm"]) == (2, 0, 1)
+def test_head_norms_and_rope_join_attention_unless_there_are_chunks(tiny, llama):
+    for chunks, ropes in ((False, 0), (True, 2)):
+        counts = Counter(kernels_of(model_plan(tiny("qwen3"), chunks), -1))
+        assert (counts["rope"], counts["kv_store"], counts["rms_norm"]) == (ropes, 0, 6)
+    assert "rope" not in kernels_of(llama, 1)
 
 
 def test_each_window_gets_one_schedule(tiny):

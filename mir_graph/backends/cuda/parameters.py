@@ -115,28 +115,36 @@ class Parameters:
                     value.address, rows, argument.columns, argument.box_rows, argument.heads
                 )
                 self._bytes[offset : offset + 128] = encoded
-        elif (count := len(value)) <= argument.words:
-            struct.pack_into(f"<Qi{count}i", self._bytes, offset, 0, count, *value)
         else:
-            packed = array("i", value)
+            self._set_message(offset, argument.words, value)
+
+    def _set_message(self, offset: int, room: int, words: Sequence[int]) -> None:
+        if (count := len(words)) <= room:
+            struct.pack_into(f"<Qi{count}i", self._bytes, offset, 0, count, *words)
+        else:
+            packed = array("i", words)
             pinned = self._staging.put(packed.buffer_info()[0], 4 * count)
             _MESSAGE_HEADER.pack_into(self._bytes, offset, pinned, count)
 
     def setter(self, sites: Sites) -> Callable[[Any], None]:
-        """As `set` for each of `sites`, but with one scatter where they hold plain words."""
+        """As `set` for each of `sites`, but with the lookups done beforehand."""
         arguments = [self._argument(*site) for site in sites]
         offsets = np.array([self._offsets[node][target] for node, target in sites])
         if isinstance(arguments[0], Scalar):
             return partial(self._memory.view(arguments[0].type).put, offsets // 4)
-        if all(isinstance(argument, Pointer) for argument in arguments):
-            put = partial(self._memory.view(np.int64).put, offsets // 8)
-            return lambda buffer: put(buffer.address)
+        if isinstance(arguments[0], Message) and len(sites) == 1:
+            return partial(self._set_message, int(offsets[0]), arguments[0].words)
+        addresses, places = self._bytes.cast("Q"), (offsets // 8).tolist()
+
+        def set_address(buffer: Any) -> None:
+            for place in places:
+                addresses[place] = buffer.address
 
         def set_each(value: Any) -> None:
             for node, target in sites:
                 self.set(node, target, value)
 
-        return set_each
+        return set_address if all(isinstance(a, Pointer) for a in arguments) else set_each
 
     def launch(self, node: int, stream: Any) -> None:
         """Launches one node's kernel on its own."""

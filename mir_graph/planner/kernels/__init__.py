@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from mir_graph.planner.context import Context, Group
-from mir_graph.planner.kernels import attention, products, rowwise, step, vision
+from mir_graph.planner.kernels import attention, heads, products, rowwise, step, vision
 from mir_graph.planner.launch import Launch
 
 # By the kind of a group's anchor. Launches come in the order that they run.
@@ -18,7 +18,7 @@ CHOOSERS: dict[str, Callable[[Context, Group], list[Launch]]] = {
     "add": rowwise.elementwise,
     "gated_activation": rowwise.elementwise,
     "embedding": rowwise.embedding,
-    "rope": rowwise.rope,
+    "rope": heads.rope,
     "kv_store": rowwise.kv_store,
     "kv_scatter": rowwise.kv_store,
     "custom": rowwise.custom,

@@ -6,8 +6,10 @@ from typing import NamedTuple
 from mir_graph.graph.expr import Expr, ceil_div, maximum, minimum
 from mir_graph.graph.graph import INT32_MAX
 from mir_graph.ops.attention import Attention, BatchedAttention
+from mir_graph.ops.kv import KVScatter
 from mir_graph.planner.context import Context, Group
 from mir_graph.planner.kernels import tuning
+from mir_graph.planner.kernels.heads import head_operands
 from mir_graph.planner.launch import (
     GRID_LIMITS,
     Argument,
@@ -47,20 +49,29 @@ class Policy(NamedTuple):
     budget: int  # the most work items that split tiles make
 
 
-def tiling_of(context: Context, dims: tuple[int, int], element: int, chunks: bool) -> Tiling:
-    """For keys and values of `dims`, at `element` bytes each, and for many queries or few."""
+def tiling_of(
+    context: Context, dims: tuple[int, int], element: int, chunks: bool, beside: int = 0
+) -> Tiling:
+    """For keys and values of `dims`, at `element` bytes each, and for many queries or few.
+
+    The ring leaves `beside` bytes of shared memory after it.
+    """
     key_bytes, value_bytes = (-(-dim * element // 32) * 32 for dim in dims)
     token_bytes = key_bytes + value_bytes + 36
     partial_bytes = 4 * value_bytes // element + 16
     if chunks:
         row_warps, token_warps, warp_tokens = (8, 1, 64) if max(dims) <= 128 else (4, 1, 32)
     else:
-        row_warps, token_warps, warp_tokens = 1, 8 if max(dims) <= 64 else tuning.ATTENTION_WARPS, 16
+        row_warps, token_warps, warp_tokens = (
+            1,
+            8 if max(dims) <= 64 else tuning.ATTENTION_WARPS,
+            tuning.WT,
+        )
         warp_tokens *= 2 if element == 1 and max(dims) <= 128 else 1
     stage_bytes = token_warps * warp_tokens * token_bytes
-    room = min(tuning.ATTENTION_RING_BYTES + 3 * 1024, context.device.shared_bytes - 1024)
+    room = min(tuning.ATTENTION_RING_BYTES, context.device.shared_bytes - 1024) - beside
     stages = max(1, min(2 if chunks else 4, room // stage_bytes))
-    shared = max(stages * stage_bytes, token_warps * 16 * row_warps * partial_bytes)
+    shared = max(stages * stage_bytes + beside, token_warps * 16 * row_warps * partial_bytes)
     return Tiling(row_warps, token_warps, warp_tokens, stages, shared, partial_bytes)
 
 
@@ -120,7 +131,9 @@ def choose(context: Context, group: Group) -> list[Launch]:
     ragged = batched and t.query_starts is not None
     chunks = (ragged or not batched) and context.most(tokens) * per_kv_head > 128
     element = 1 if t.key_pages.dtype == "fp8" else 2
-    tiling = tiling_of(context, (key_dim, t.value_pages.dim(3)), element, chunks)
+    turns = context.member(group, KVScatter) is not None
+    turned_bytes = turns * per_kv_head * (key_dim + 8) * 2
+    tiling = tiling_of(context, (key_dim, t.value_pages.dim(3)), element, chunks, turned_bytes)
     policy = _policy(context, op, tiling, kv_heads)
 
     if ragged:
@@ -139,12 +152,14 @@ def choose(context: Context, group: Group) -> list[Launch]:
     split = not op.split.direct and policy.budget > 1
 
     launches = [_schedule(context, group, tiling, policy, tiles)] if batched else []
-    early = batched and t.appended and context.device.hopper
+    early = batched and t.appended
     partials = f"@partials{group.anchor}"
-    arguments: dict[str, Argument] = {
-        "query": read(op.query),
-        "key_pages": read(op.key_pages),
-        "value_pages": read(op.value_pages),
+    constants, arguments = head_operands(context, group)
+    if not turns:
+        arguments |= {
+            name: read(getattr(op, name)) for name in ("query", "key_pages", "value_pages")
+        }
+    arguments |= {
         "page_table": read(op.page_table, early),
         "sinks": read(op.sinks),
         "out": write(op.out),
@@ -180,6 +195,8 @@ def choose(context: Context, group: Group) -> list[Launch]:
         MIN_BLOCKS=2 if not chunks and max(key_dim, t.value_pages.dim(3)) <= 128 else 1,
         SCHEDULED=batched,
         EARLY=early,
+        TURNS=turns,
+        **constants,
         PREFETCHED=tuning.ATTENTION_PREFETCHED if early and context.most(tokens) == 1 else 0,
     )
     reason = f"warps spread over {'query rows' if chunks else 'tokens'}; " + (

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from mir_graph.graph.tensor import NUMPY_TYPES
+from mir_graph.graph.tensor import ITEM_BYTES
 from mir_graph.ops.packed import Format
 from mir_graph.ops.projection import Projection
+from mir_graph.planner.context import Context
 from mir_graph.planner.launch import Argument, read
 
 SPAN = 256  # columns in a slab
@@ -19,10 +20,21 @@ def format_constants(form: Format, k: int) -> dict[str, int]:
 def slab_bytes(form: Format, k: int) -> int:
     row = SPAN * form.bits // 8 + 16
     if form.scale_type:
-        size = NUMPY_TYPES[form.scale_type].itemsize
+        size = ITEM_BYTES[form.scale_type]
         slot = SPAN // form.group * size + (4 if k // form.group * size % 4 else 0)
         row += slot if form.scale_type == "uint8" else 2 * slot
     return 16 * row
+
+
+def slab_constants(
+    context: Context, form: Format, k: int, projections: Sequence[Projection]
+) -> dict[str, int]:
+    scales = (context.flow.tensors[op.scales] for op in projections if op.scales)
+    return {
+        **format_constants(form, k),
+        "SLAB_BYTES": slab_bytes(form, k),
+        "ODD_END": any(spec.bytes_at({}) % 4 for spec in scales),
+    }
 
 
 def matrix_arguments(projections: Sequence[Projection]) -> dict[str, Argument]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from mir_graph.graph.expr import Expr, ceil_div, maximum, minimum
 from mir_graph.planner.context import Context
 from mir_graph.planner.kernels import tuning
-from mir_graph.planner.kernels.formats import SPAN, format_constants, matrix_arguments, slab_bytes
+from mir_graph.planner.kernels.formats import SPAN, matrix_arguments, slab_bytes, slab_constants
 from mir_graph.planner.kernels.projection import TOKEN_TILES, Projections
 from mir_graph.planner.launch import (
     Argument,
@@ -108,8 +108,7 @@ def _packed_tiling(context: Context, p: Projections, tokens: int, sources: str |
     while shared_bytes() > context.device.shared_bytes and (rows, ahead) != (64, 1):
         rows, ahead = (rows, ahead - 1) if ahead > 2 or rows == 64 else (rows // 2, ahead)
     constants = {
-        **format_constants(p.format, p.k),
-        "SLAB_BYTES": slab,
+        **slab_constants(context, p.format, p.k, p.ops),
         "WGMMA": wgmma,
         "HINT": tuning.MHINT,
         "COPY_LANES": tuning.LANES,
@@ -157,6 +156,9 @@ def tiled(
         GATED=p.ending.gate is not None,
         ACTIVATION=p.ending.activation,
         GROUPS=groups.matrices if groups else 0,
+        ROT=tuning.ROT * (tokens < 128),
+        AHEAD_L2=tuning.AHEAD_L2,
+        BAND=tuning.BAND if groups and tokens >= 128 else 1,
         **tiling.constants,
     )
     arguments = {

@@ -8,9 +8,10 @@ from mir_graph.ops.rotary import Rope
 from mir_graph.ops.router import Route
 from mir_graph.planner.context import Context, Group
 from mir_graph.planner.kernels import tuning
-from mir_graph.planner.kernels.formats import SPAN, format_constants, matrix_arguments, slab_bytes
+from mir_graph.planner.kernels.formats import SPAN, matrix_arguments, slab_bytes, slab_constants
+from mir_graph.planner.kernels.heads import store_arguments
 from mir_graph.planner.kernels.projection import Projections, projections, takes_routes_singly
-from mir_graph.planner.kernels.rowwise import router_arguments, store_arguments
+from mir_graph.planner.kernels.rowwise import router_arguments
 from mir_graph.planner.launch import Argument, Launch, kernel, read, real, update
 
 _PLAIN, _GATED, _ROTARY = range(3)
@@ -122,10 +123,9 @@ def through_slabs(context: Context, group: Group) -> Launch:
         MIN_BLOCKS=max(1, min(8, resident // (-(-warps // 4) * 4))),
         PAIRS=8 * tiles,
         STAGES=stages,
-        SLAB_BYTES=slab,
         HINT=tuning.VHINT,
         COPY_LANES=tuning.LANES,
-        **format_constants(p.format, p.k),
+        **slab_constants(context, p.format, p.k, p.ops),
         **constants,
         STACKED=stacked is not None,
         EXPERTS=t.weight.rows if stacked else 1,

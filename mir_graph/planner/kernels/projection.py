@@ -11,7 +11,8 @@ from mir_graph.ops.packed import Format
 from mir_graph.ops.projection import Linear, Projection
 from mir_graph.planner.context import Context, Group
 from mir_graph.planner.kernels import tuning
-from mir_graph.planner.kernels.rowwise import activation_number, query_and_key
+from mir_graph.planner.kernels.heads import query_and_key
+from mir_graph.planner.kernels.rowwise import activation_number
 from mir_graph.planner.launch import Argument, read, real, write
 
 TOKEN_TILES = (16, 32, 64, 128, 256)

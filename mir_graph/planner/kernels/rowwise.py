@@ -1,4 +1,4 @@
-"""Kernels that treat each token's row apart: norms, RoPE, KV stores, lookups and users' own."""
+"""Kernels that treat each token's row apart: norms, KV stores, lookups and users' own."""
 
 from typing import get_args
 
@@ -6,7 +6,7 @@ from mir_graph.graph.expr import Expr
 from mir_graph.graph.op import Op
 from mir_graph.ops.custom import Custom
 from mir_graph.ops.elementwise import Activation, GatedActivation
-from mir_graph.ops.kv import KVScatter, KVStore, Store
+from mir_graph.ops.kv import KVStore, Store
 from mir_graph.ops.lookup import Embedding
 from mir_graph.ops.norm import RMSNorm
 from mir_graph.ops.packed import Format
@@ -14,6 +14,7 @@ from mir_graph.ops.rotary import Rope
 from mir_graph.ops.router import Route
 from mir_graph.planner.context import Context, Group
 from mir_graph.planner.kernels.formats import format_constants
+from mir_graph.planner.kernels.heads import rope
 from mir_graph.planner.launch import (
     Argument,
     Kernel,
@@ -135,64 +136,6 @@ def route(context: Context, group: Group) -> list[Launch]:
     variant = kernel("route", EXPERTS=t.logits.width, SELECTED=op.k, SUMS_TO_ONE=op.sums_to_one)
     grid = context.blocks_for(t.logits.rows), 1, 1
     return [Launch(variant, grid, (32, 1, 1), arguments, "a warp picks each token's experts")]
-
-
-def query_and_key(context: Context, group: Group) -> tuple[Rope, Rope]:
-    """The two rotations that were fused with a KV store."""
-    (store,) = context.members(group, KVScatter)
-    query, key = sorted(context.members(group, Rope), key=lambda rope: rope.out == store.keys)
-    return query, key
-
-
-def store_arguments(context: Context, store: KVScatter | None) -> dict[str, Argument]:
-    pool = context.flow.tensors[store.key_pages] if store else None
-    return {
-        "slots": read(store.slots if store else None, early=True),
-        "slot_count": Scalar(pool.dim(0) * pool.dim(1) if pool else 0),
-        "key_scale": real(store.key_scale if store else 1),
-        "value_scale": real(store.value_scale if store else 1),
-    }
-
-
-def rope(context: Context, group: Group) -> list[Launch]:
-    store = context.member(group, KVScatter)
-    query, key = query_and_key(context, group) if store else (context.anchor(group, Rope)[0], None)
-    norms = {norm.out: norm for norm in context.members(group, RMSNorm)}
-    query_norm, key_norm = norms.get(query.x), norms.get(key.x) if key else None
-    x = context.flow.tensors[query.x]
-    pool = context.flow.tensors[store.key_pages] if store else None
-    kv_heads = pool.dim(2) if pool else 0
-    per_warp = 4
-    arguments: dict[str, Argument] = {
-        "query": read(query_norm.x if query_norm else query.x),
-        "out": write(query.out),
-        "positions": read(query.positions, early=True),
-        "frequencies": read(query.frequencies, early=True),
-        "axes": read(query.axes, early=True),
-        "factor": real(query.factor),
-        "query_norm": read(query_norm.weight if query_norm else None),
-        "key_norm": read(key_norm.weight if key_norm else None),
-        "epsilon": real(query_norm.epsilon if query_norm else 0),
-        "keys": read(key_norm.x if key_norm else key.x if key else None),
-        "values": read(store.values if store else None),
-        "key_pages": update(store.key_pages if store else None),
-        "value_pages": update(store.value_pages if store else None),
-        **store_arguments(context, store),
-        **context.count(x.rows),
-    }
-    variant = kernel(
-        "rope",
-        THREADS=128,
-        HEADS_PER_WARP=per_warp,
-        QUERY_HEADS=x.dim(1),
-        KV_HEADS=kv_heads,
-        DIM=x.dim(2),
-        AXES=context.flow.tensors[query.positions].width,
-        NORM=bool(norms),
-        FP8=pool is not None and pool.dtype == "fp8",
-    )
-    grid = (context.blocks_for(x.rows), -(-(x.dim(1) + 2 * kv_heads) // (4 * per_warp)), 1)
-    return [Launch(variant, grid, (128, 1, 1), arguments, f"a warp rotates {per_warp} heads")]
 
 
 def kv_store(context: Context, group: Group) -> list[Launch]:

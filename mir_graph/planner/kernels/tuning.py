@@ -17,11 +17,11 @@ GEMM_WIDE_FROM = 64  # tokens from which a tile has 128 weight rows
 SLAB_BLOCK_WARPS = 16  # the most in a block
 SLAB_SM_WARPS = 32  # of one kernel on an SM
 SLAB_RESIDENT_WARPS = 32  # of all kernels on an SM, which bounds their registers
-SLAB_MOST_TILES = 16  # of 16 weight rows, in a block
+SLAB_MOST_TILES = 4  # of 16 weight rows, in a block
 VHINT = 3
 MHINT = 1
-LANES = 4
-SLAB_RING_BYTES = 96 * 1024  # of one kernel on an SM
+LANES = 8
+SLAB_RING_BYTES = 160 * 1024  # of one kernel on an SM
 
 # Many tokens through packed weights. For each width of tile: its weight rows, steps in a stage,
 # stages fetched ahead, and blocks on an SM.
@@ -36,9 +36,13 @@ SLAB_TILINGS = {
 SINGLE_ROUTES = 0.25  # for each expert, up to which routes are not sorted
 GROUP_SLACK_ROWS = 64  # the mean group up to which a tile has room for twice that
 
-ATTENTION_RING_BYTES = 108 * 1024
+ATTENTION_RING_BYTES = 112 * 1024  # two blocks fit an SM
 ATTENTION_PARTITION_TILES = 2  # the smallest partition
-ATTENTION_THRESHOLD_TOKENS = 512
+ATTENTION_THRESHOLD_TOKENS = 128
 ATTENTION_BLOCKS_PER_SM = 2.0
 ATTENTION_PREFETCHED = 0
 ATTENTION_WARPS = 4
+WT = 16
+ROT = 0
+AHEAD_L2 = 0
+BAND = 1
