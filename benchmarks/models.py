@@ -10,7 +10,7 @@ from benchmarks.report import Row
 from mir_graph.decode import timing
 from mir_graph.files import data_folder
 
-SHORT, LONG, PROMPT, STEPS = 256, 1024, 2048, 32
+SHORT, LONG, PROMPT, STEPS = 256, 1024, 2048, 64
 ONE, BATCHES = f"One sequence of {SHORT} tokens", "Batches and long contexts"
 PROMPTS, HOST = f"A prompt of {PROMPT:,} tokens", "Host"
 

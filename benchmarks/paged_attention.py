@@ -1,6 +1,6 @@
 """Decode attention over shuffled pages, beside cuDNN on unpaged keys and values.
 
-A graph runs it over enough layers of KV to fill 1 GB.
+A graph runs it over four layers of KV, or as many as fill 1 GB.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def compare(batch: int, length: int, dtype: str) -> tuple[float, float, int]:
     graph, unpaged = mg.Graph(), []
     query = graph.input("q", (batch, HEADS, DIM))
     tables = [graph.input(name, tuple(bound[name].shape), "int32") for name in ("table", "lengths")]
-    for layer in range(max(2, (1 << 30) // size)):
+    for layer in range(max(4, (1 << 30) // size)):
         names, shape = (f"k{layer}", f"v{layer}"), (table.numel(), SLOTS, KV_HEADS, DIM)
         pools = [clock.normal(*shape).to(torch.float8_e4m3fn) for _ in names]
         wide = [pool.bfloat16() for pool in pools]

@@ -1,5 +1,6 @@
 // Brings tiles of paged keys and values into shared memory, and turns them into mma operands.
 // A stage holds TILE tokens as stored, bf16 or FP8, with rows padded by zeros to 32 bytes.
+// STREAMED pages leave L2 first. One sequence's may still be there at the next step.
 #pragma once
 #include "attention_softmax.cuh"
 #include "kv.cuh"
@@ -46,7 +47,9 @@ struct Pages {
     constexpr u32 BYTES = DIM * ELEMENT;
     const int bytes = BYTES % 32 ? max(0, min(16, int(BYTES - at))) : 16;
     const u8* first = pool + (blockIdx.x * BYTES + (bytes ? at : 0));
-    copy_chunk<BYTES % 16 == 0>(row + at, first + u64(u32(max(slot, 0))) * (KV_HEADS * BYTES), slot < 0 ? 0 : bytes);
+    const u8* from = first + u64(u32(max(slot, 0))) * (KV_HEADS * BYTES);
+    if constexpr (BYTES % 16) copy_chunk<false>(row + at, from, slot < 0 ? 0 : bytes);
+    else stream_chunk(row + at, from, slot >= 0 && bytes, l2_policy<STREAMED>());
   }
 
   template <int DIM, int PADDED>
@@ -67,15 +70,6 @@ struct Pages {
     copy_all<KEY_DIM>(stage.keys, keys, own_slot, skips);
     copy_all<VALUE_DIM>(stage.values, values, own_slot, skips);
     if (threadIdx.x % 32 < LOADED_ROWS) stage.bias[position(0)] = own_slot == ABSENT ? MINUS_INFINITY : 0.f;
-  }
-
-  // Asks L2 for the row that this lane looked up.
-  __device__ void prefetch(int own_slot) const {
-    const auto row = [&](const u8* pool, int bytes) {
-      for (int at = threadIdx.x % 32 / LOADED_ROWS * 128; at < bytes; at += 32 / LOADED_ROWS * 128)
-        asm volatile("prefetch.global.L2 [%0];" :: "l"(pool + (u64(own_slot) * KV_HEADS + blockIdx.x) * bytes + at));
-    };
-    if (own_slot != ABSENT) row(keys, KEY_DIM * ELEMENT), row(values, VALUE_DIM * ELEMENT);
   }
 
   // The `wanted` rows, one at a time: a decode step has one, and waits for every instruction here.

@@ -1,11 +1,18 @@
 // The GEMM of gemm_tile.cuh on wgmma and TMA, for k a multiple of 8.
 // Each warpgroup multiplies 64 of the tile's ROWS, and one thread keeps a ring of STAGES filled. It
 // has a warp of its own, unless the tile's sums leave no registers for one.
-// The weights of the first STAGES are on their way before the inputs are ready.
-// The weight maps have boxes of ROWS / 2 x DEPTH, and the map of x has one of TOKENS x DEPTH.
+// The first weights are on their way before the inputs are ready.
+// The weight maps have boxes of ROWS / 2 x DEPTH, and the map of x has one of TOKENS / CLUSTER x DEPTH.
+// In a CLUSTER of two, neighbouring row tiles each fetch half of x for both, which spares L2.
 #include "gemm_tile.cuh"
 #include "hopper.cuh"
 
+#ifdef CLUSTER_DIMS
+constexpr int CLUSTER = 2;
+#else
+constexpr int CLUSTER = 1;
+#define CLUSTER_DIMS
+#endif
 constexpr int MATH_WARPS = ROWS / 16;
 constexpr int WEIGHT_BYTES = ROWS * DEPTH * 2, STAGE_BYTES = WEIGHT_BYTES + TOKENS * DEPTH * 2;
 constexpr bool COPY_WARP = THREADS > 32 * MATH_WARPS;
@@ -13,7 +20,7 @@ static_assert(THREADS == 32 * (MATH_WARPS + COPY_WARP), "at most one warp does n
 static_assert(SHARED_BYTES >= STAGES * STAGE_BYTES + 1024, "the ring, and room to align it");
 static_assert(STAGES * STAGE_BYTES >= TOKENS * SUM_STRIDE * 4, "the sums reuse the ring");
 
-extern "C" __global__ __launch_bounds__(THREADS) void gemm_hopper(
+extern "C" __global__ __launch_bounds__(THREADS) CLUSTER_DIMS void gemm_hopper(
     const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w0,
     const __grid_constant__ TensorMap w1, const __grid_constant__ TensorMap w2, int k,
     const bf16* bias0, const bf16* bias1, const bf16* bias2, void* out0, void* out1, void* out2,
@@ -30,30 +37,26 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm_hopper(
   const int warp = threadIdx.x / 32;
   if (threadIdx.x < STAGES) {
     filled[threadIdx.x].init(1);
-    drained[threadIdx.x].init(MATH_WARPS);
+    drained[threadIdx.x].init(CLUSTER * MATH_WARPS);
     publish_barriers();
   }
-  __syncthreads();
+  if constexpr (CLUSTER > 1) sync_cluster(); else __syncthreads();
 
   const auto load_weights = [&](int step) {
     const TensorMap* upper = pick(tile.matrix, &w0, &w1, &w2);
     u8* stage = ring + step % STAGES * STAGE_BYTES;
     Barrier* done = filled + step % STAGES;
-    const int column = tile.step_at(step) * DEPTH, above = tile.group * tile.n;
+    const int column = (tile.first_step + step) * DEPTH, above = tile.group * tile.n;
     const u64 policy = tile.weight_policy();
     done->arrive_expecting(STAGE_BYTES);
     load_box(stage, upper, above + tile.first_row, column, done, policy);
     load_box(stage + WEIGHT_BYTES / 2, GATED ? &w1 : upper, above + tile.lower_row(), column, done, policy);
-    if (AHEAD_L2 && step + AHEAD_L2 < tile.steps && step % 2 == 0) {
-      const auto fetch = [&](const TensorMap* map, int row) {
-        asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" :: "l"(map), "r"(column + AHEAD_L2 * DEPTH), "r"(row));
-      };
-      fetch(upper, above + tile.first_row), fetch(GATED ? &w1 : upper, above + tile.lower_row());
-    }
   };
   const auto load_inputs = [&](int step) {
-    load_box(ring + step % STAGES * STAGE_BYTES + WEIGHT_BYTES, &x, tile.first_token,
-             tile.step_at(step) * DEPTH, filled + step % STAGES, l2_policy<false>());
+    const int first = (GROUPS ? blockIdx.x : blockIdx.y) % CLUSTER * (TOKENS / CLUSTER), column = (tile.first_step + step) * DEPTH;
+    u8* to = ring + step % STAGES * STAGE_BYTES + WEIGHT_BYTES + first * DEPTH * 2;
+    if constexpr (CLUSTER > 1) load_box_twice(to, &x, tile.first_token + first, column, filled + step % STAGES);
+    else load_box(to, &x, tile.first_token, column, filled + step % STAGES, l2_policy<false>());
   };
   const auto refill = [&](int step) {
     drained[step % STAGES].wait(step / STAGES - 1);
@@ -63,9 +66,14 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm_hopper(
   const bool copies = threadIdx.x == THREADS - 32;
   if (copies) {
     prefetch_map(&x);
-    for (int step = 0; step < min(STAGES, tile.steps); step++) load_weights(step);
+    // Most wide tiles start after the inputs are ready, and want their first stage whole.
+    const int first = min(STAGES, tile.steps), early = TOKENS < 256 ? first : min(1, first);
+    for (int step = 0; step < early; step++) load_weights(step);
     wait_for_inputs();
-    for (int step = 0; step < min(STAGES, tile.steps); step++) load_inputs(step);
+    for (int step = 0; step < first; step++) {
+      if (step >= early) load_weights(step);
+      load_inputs(step);
+    }
     for (int step = STAGES; COPY_WARP && step < tile.steps; step++) refill(step);
   }
   __syncwarp();
@@ -86,7 +94,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm_hopper(
       // bound by memory, and do better to hand the stage back at once.
       constexpr int LAG = TOKENS >= 128;
       wgmma_wait<LAG>();
-      if (step >= LAG && threadIdx.x % 32 == 0) drained[(step - LAG) % STAGES].arrive();
+      // Only for a stage that is filled again: by the last ones, the other block may have ended.
+      if (step >= LAG && step - LAG + STAGES < tile.steps && threadIdx.x % 32 < CLUSTER) {
+        if constexpr (CLUSTER > 1) drained[(step - LAG) % STAGES].arrive_in(threadIdx.x % 32);
+        else drained[(step - LAG) % STAGES].arrive();
+      }
       if constexpr (!COPY_WARP) {
         if (copies && step >= LAG && step - LAG + STAGES < tile.steps) refill(step - LAG + STAGES);
         __syncwarp();

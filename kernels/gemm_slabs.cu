@@ -11,11 +11,12 @@ constexpr int SPAN_STEPS = SPAN / DEPTH, ALL_STEPS = ceil_div(K, DEPTH);
 // would cost more shared memory than it gains.
 constexpr bool LAGS = WGMMA && STEPS < SPAN_STEPS;
 constexpr int STAGES = AHEAD + 1 + LAGS, SLABS = 1 + ceil_div(AHEAD * STEPS, SPAN_STEPS);
+constexpr int RUNS = 1 + ceil_div(SLABS - 1, SCALE_SPANS), WARP_BYTES = SLABS * SLAB_BYTES + RUNS * RUN_BYTES;
 constexpr int STEP_BYTES = TOKENS * DEPTH * 2, RING_BYTES = STAGES * STEPS * STEP_BYTES;
 constexpr int COPIES = ceil_div(TOKENS * 8, THREADS);
 static_assert(DEPTH == STRETCH && SPAN_STEPS % STEPS == 0, "a step is a stretch; a span is whole stages");
 static_assert(THREADS == 2 * ROWS && ROWS % 64 == 0, "whole warpgroups, with a slab for each warp");
-static_assert(SHARED_BYTES >= RING_BYTES + ROWS / 16 * SLABS * SLAB_BYTES + 1024, "the rings, aligned");
+static_assert(SHARED_BYTES >= RING_BYTES + ROWS / 16 * WARP_BYTES + 1024, "the rings, aligned");
 static_assert(SHARED_BYTES >= TOKENS * SUM_STRIDE * 4 + 1024, "the sums reuse the rings");
 
 // Where 16-byte chunk number `chunk` of a token's row lies within a step.
@@ -71,18 +72,15 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemm_slabs(
   const auto row_of = [&](int half, int i) {
     return matrix.from_row(u32(tile.group * tile.n + min(first_row + 8 * half + i, tile.n - 1)));
   };
-  const auto slab = [&](u32 step) {
-    return ring + RING_BYTES + (warp * SLABS + step / SPAN_STEPS % SLABS) * SLAB_BYTES;
-  };
+  u8* own = ring + RING_BYTES + warp * WARP_BYTES;
+  const auto slab = [&](u32 span) { return own + span % SLABS * SLAB_BYTES; };
+  const auto run = [&](u32 span) { return own + SLABS * SLAB_BYTES + (first_span + span) / SCALE_SPANS % RUNS * RUN_BYTES; };
   const u64 policy = tile.weight_policy();
   const auto fetch_weights = [&](u32 step) {
-    if constexpr (AHEAD_L2) {
-      const int span = step / SPAN_STEPS, count = min(AHEAD_L2, tile.steps - span);
-      if (step % (AHEAD_L2 * SPAN_STEPS) == 0 && count > 0 && threadIdx.x % 32 < 16)
-        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
-                     :: "l"(row_of(0, threadIdx.x % 32).codes + (first_span + span) * SPAN_CODE_BYTES), "r"(count * SPAN_CODE_BYTES), "l"(policy));
-    }
-    if (step % SPAN_STEPS == 0 && step < steps) fetch_slab(slab(step), row_of, tile.step_at(step / SPAN_STEPS), policy);
+    const u32 span = step / SPAN_STEPS;
+    if (step % SPAN_STEPS || step >= steps) return;
+    fetch_slab(slab(span), row_of, first_span + span, policy);
+    if (span == 0 || (first_span + span) % SCALE_SPANS == 0) fetch_scales(run(span), row_of, (first_span + span) / SCALE_SPANS);
   };
 #pragma unroll
   for (int stage = 0; stage < AHEAD; stage++) fetch_weights(stage * STEPS);
@@ -102,8 +100,8 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemm_slabs(
   const auto fetch_inputs = [&](int first) {
 #pragma unroll
     for (int j = 0; j < STEPS; j++) {
-      const int step = first + j, column = (ROT ? tile.step_at(u32(step) / SPAN_STEPS) * SPAN_STEPS + u32(step) % SPAN_STEPS : first_step + step) * DEPTH;
-      if (step >= steps || (HINT & 32)) break;
+      const int step = first + j, column = (first_step + step) * DEPTH;
+      if (step >= steps) break;
 #pragma unroll
       for (int i = 0; i < COPIES; i++)
         if (i * THREADS / 8 < own_tokens)
@@ -133,7 +131,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemm_slabs(
       }
 #pragma unroll
       for (int half = 0; half < 2; half++) {
-        const Stretch stretch = load_stretch(slab(step), row_of, half, i);
+        const Stretch stretch = load_stretch(slab(span), run(span), first_span + span, row_of, half, i);
 #pragma unroll
         for (int octet = 0; octet < 8; octet++) weights[i % 2][octet / 2][octet % 2 * 2 + half] = stretch.near_pair(octet);
       }

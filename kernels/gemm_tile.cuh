@@ -14,7 +14,11 @@
 
 constexpr int DEPTH = 64;  // columns of k in one pipeline stage
 constexpr int OUTPUTS = GATED ? ROWS / 2 : ROWS;
-constexpr int SUM_STRIDE = ROWS + 4;  // spreads the transposing writes over all banks
+constexpr int SUM_STRIDE = ROWS + 4;
+
+// Where a row lies among a token's sums. Each eight rows are cut in two fours, kept in two halves
+// with a gap between, so that neither the transposing writes nor the reads conflict in a bank.
+__device__ constexpr u32 place_of(u32 row) { return row % 8 / 4 * (ROWS / 2 + 4) + row / 8 * 4 + row % 4; }
 
 struct Groups {
   const int *rows, *offsets, *targets;
@@ -27,16 +31,13 @@ struct Tile {
   // Call with whole warps. With GROUPS this waits for the inputs, which hold their tables.
   __device__ Tile(int n0, int n1, int n2, int all_steps, int all_tokens, const Groups& groups) {
     const int first1 = ceil_div(n0, OUTPUTS), first2 = first1 + ceil_div(n1, OUTPUTS);
-    // Groups' token tiles go in bands, so that blocks which share weights start together.
-    const u32 band = blockIdx.y / BAND * BAND, height = BAND > 1 ? min(BAND, gridDim.y - band) : 1;
-    const u32 within = (blockIdx.y - band) * gridDim.x + blockIdx.x;
-    const int row_tile = GROUPS ? within / height : blockIdx.y;
+    const int row_tile = GROUPS ? blockIdx.x : blockIdx.y;
     matrix = GATED ? 0 : (row_tile >= first1) + (row_tile >= first2);
     n = pick(matrix, n0, n1, n2);
     first_row = (row_tile - pick(matrix, 0, first1, first2)) * OUTPUTS;
     if constexpr (GROUPS) {
       wait_for_inputs();
-      find_group(band + within % height, groups, all_tokens);
+      find_group(groups, all_tokens);
       steps = group < GROUPS ? all_steps : 0;
     } else {
       first_token = blockIdx.x * TOKENS;
@@ -46,8 +47,9 @@ struct Tile {
     }
   }
 
-  __device__ void find_group(int index, const Groups& groups, int all_tokens) {
+  __device__ void find_group(const Groups& groups, int all_tokens) {
     const int lane = threadIdx.x % 32, count = GROUPS + (groups.targets != nullptr);
+    int index = blockIdx.y;
     first_token = tokens = 0;
     for (int base = 0; base < count; base += 32) {
       const int own = min(base + lane, count - 1), rows = groups.rows[own], offset = groups.offsets[own];
@@ -65,12 +67,6 @@ struct Tile {
     }
   }
 
-  // The order of the steps. Narrow tiles each begin at another, so that they spread over memory.
-  __device__ int step_at(int index) const {
-    const int turned = index + (ROT ? (GROUPS ? blockIdx.x + blockIdx.y : blockIdx.y) * ROT % steps : 0);
-    return first_step + (ROT && turned >= steps ? turned - steps : turned);
-  }
-
   // Weights that no other tile will want leave L2 first.
   __device__ u64 weight_policy() const {
     return (GROUPS ? TOKENS < 128 : gridDim.x == 1) ? l2_policy<true>() : l2_policy<false>();
@@ -83,9 +79,9 @@ struct Tile {
 // Writes one 16 x 8 accumulator fragment into sums[token][row].
 __device__ inline void spill_fragment(float* sums, int row, int token, const float* fragment) {
   const int lane = threadIdx.x % 32;
-  float* at = sums + (token + lane % 4 * 2) * SUM_STRIDE + row + lane / 4;
+  float* at = sums + (token + lane % 4 * 2) * SUM_STRIDE + row / 2 + place_of(lane / 4);
   at[0] = fragment[0], at[SUM_STRIDE] = fragment[1];
-  at[8] = fragment[2], at[SUM_STRIDE + 8] = fragment[3];
+  at[place_of(8)] = fragment[2], at[SUM_STRIDE + place_of(8)] = fragment[3];
 }
 
 // Split k: every block leaves its sums in `partials`, and the last one adds them in split order,
@@ -94,7 +90,7 @@ __device__ inline bool join_splits(float* sums, int tokens, float4* partials, u3
   constexpr int PER_TOKEN = ROWS / 4, PER_TILE = TOKENS * PER_TOKEN;
   const int tile = blockIdx.y * gridDim.x + blockIdx.x;
   const auto own = [&](int i) -> float4& {
-    return *reinterpret_cast<float4*>(sums + i / PER_TOKEN * SUM_STRIDE + i % PER_TOKEN * 4);
+    return *reinterpret_cast<float4*>(sums + i / PER_TOKEN * SUM_STRIDE + place_of(i % PER_TOKEN * 4));
   };
   partials += size_t(tile) * gridDim.z * PER_TILE;
   for (int i = threadIdx.x; i < tokens * PER_TOKEN; i += THREADS)
@@ -173,10 +169,17 @@ __device__ inline void write_outputs(const float* sums, const Tile& tile, const 
     for (int i = 0; i < BATCH; i++) {
       const int token = base + i * TOKEN_STEP;
       if (token >= tokens) break;
-      struct alignas(WIDTH == 1 ? 4 : 16) Floats { float at[WIDTH]; };
-      const Floats* from = reinterpret_cast<const Floats*>(sums + token * SUM_STRIDE + column);
-      Floats value = from[0];
-      const Floats lower = from[GATED ? PER_TOKEN : 0];
+      const auto sums_from = [&](int first) {
+        struct alignas(16) { float at[WIDTH]; } own;
+        const float* from = sums + token * SUM_STRIDE + place_of(first);
+        if constexpr (WIDTH == 1) own.at[0] = *from;
+#pragma unroll
+        for (int j = 0; j < WIDTH / 4; j++)
+          reinterpret_cast<float4*>(own.at)[j] = *reinterpret_cast<const float4*>(from + place_of(4 * j));
+        return own;
+      };
+      auto value = sums_from(column);
+      const auto lower = sums_from(column + GATED * OUTPUTS);
 #pragma unroll
       for (int j = 0; j < WIDTH; j++) {
         const float upper = (value.at[j] + bias[j]) * e.scale;

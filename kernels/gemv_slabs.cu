@@ -14,9 +14,10 @@ constexpr int ALL_SPANS = SPANS * (SUMMED ? SELECTED : 1);
 constexpr int ITEMS = ceil_div(ALL_SPANS, WARPS) * TILES;
 constexpr int LIFT = PACKED ? 64 : 0;  // x is scaled by 2^LIFT, which keeps products with codes normal
 static_assert(PAIRS % 8 == 0 && TILES <= WARPS && WARPS <= ALL_SPANS, "a warp finishes each tile");
+static_assert(SCALE_SPANS == 1, "a stage has its own scales");
 
 struct Shared {
-  u8 rings[WARPS][STAGES][SLAB_BYTES];
+  u8 rings[WARPS][STAGES][SLAB_BYTES + RUN_BYTES];
   uint4 inputs[WARPS][32];
   float sums[WARPS][TILES][16];
   float squares[WARPS][32];  // these three wait here, since the loop has no registers to spare
@@ -92,6 +93,17 @@ struct Input {
   }
 };
 
+// Memory would idle between this kernel's last load and the next one's first, so the last blocks ask
+// L2 for the start of the next weights.
+__device__ inline void prefetch_share(const u8* weights, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  const u32 sharers = min(gridDim.x, 128u), own = gridDim.x - 1 - blockIdx.x, size = bytes / sharers & ~15u;
+  if (own < sharers && size)
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+                 :: "l"(weights + own * size), "r"(size), "l"(l2_policy<true>()));
+#endif
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_slabs(
     const bf16* x, const u8* w0, const u8* w1, const u8* w2,
     const u8* scales0, const u8* scales1, const u8* scales2,
@@ -101,7 +113,8 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_slabs(
     const int* positions, const float* frequencies, float factor,
     const int* slots, int slot_count, float key_scale, float value_scale,
     const float* logits, const bf16* logit_bias, float routing_scale,
-    const int* ids, const float* routing, const int* count, int tokens) {
+    const int* ids, const float* routing, const int* count, int tokens,
+    const u8* ahead, int ahead_bytes) {
   extern __shared__ __align__(16) u8 dynamic[];
   Shared& shared = *reinterpret_cast<Shared*>(dynamic);
   const int warp = uniform_warp<THREADS>(), lane = threadIdx.x % 32;
@@ -114,8 +127,6 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_slabs(
   // writer has ended, and may read them before its own wait, past L1: they are SETTLED.
   constexpr bool WAITS_FIRST = STACKED && !SETTLED;
   if constexpr (STACKED) tokens = live_count(count, tokens);
-  if (WAITS_FIRST && (HINT & 16) && warp == 1)
-    for (int i = 0; i < 2; i++) asm volatile("prefetch.global.L2 [%0];" :: "l"((i ? w1 : w0) + size_t(lane * EXPERTS / 32 + blockIdx.x % 4) * N0 * CODE_ROW_BYTES));
   if constexpr (WAITS_FIRST) wait_for_inputs();
   let_next_kernel_start();
   if constexpr (STACKED) {
@@ -144,8 +155,11 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_slabs(
   const u64 policy = !STACKED || gridDim.y <= SELECTED ? l2_policy<true>() : l2_policy<false>();
   const auto fetch = [&](u32 item) {
     const int span = item / TILES * WARPS + warp, expert = expert_of(route_of(span));
-    if (span < ALL_SPANS && in_range(expert, EXPERTS))
-      fetch_slab(shared.rings[warp][item % STAGES], rows_of(expert, item % TILES), SUMMED ? span % SPANS : span, policy);
+    if (span < ALL_SPANS && in_range(expert, EXPERTS)) {
+      u8* slab = shared.rings[warp][item % STAGES];
+      fetch_slab(slab, rows_of(expert, item % TILES), SUMMED ? span % SPANS : span, policy);
+      fetch_scales(slab + SLAB_BYTES, rows_of(expert, item % TILES), SUMMED ? span % SPANS : span);
+    }
     commit_copies();
   };
 #pragma unroll 1
@@ -185,9 +199,11 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_slabs(
       float sum = 0;
       wait_for_copies<STAGES - 1>();
       __syncwarp();  // lanes read what others copied
+      if (!STACKED && item == ITEMS - 1 && threadIdx.x == 0) prefetch_share(ahead, ahead_bytes);
       if (in_range(expert, EXPERTS)) {
         const auto stretch = [&](int half) {
-          return load_stretch(shared.rings[warp][item % STAGES], rows_of(expert, tile), half, lane % 4);
+          const u8* slab = shared.rings[warp][item % STAGES];
+          return load_stretch(slab, slab + SLAB_BYTES, 0, rows_of(expert, tile), half, lane % 4);
         };
         const float2 product = input.times(stretch(0), stretch(1));
         // Even lanes gather the upper row's sum, and odd ones the lower's.

@@ -20,7 +20,7 @@ struct HeadOperands {
 };
 
 template <int COUNT, int DIM> struct Heads {
-  static constexpr int HALF = DIM / 2, ROUNDS = ceil_div(HALF, 32);
+  static constexpr int HALF = ceil_div(DIM, 2), ROUNDS = ceil_div(HALF, 32);
   static constexpr int FIRST_VALUE = QUERY_HEADS + KV_HEADS, NONE = FIRST_VALUE + KV_HEADS;
 
   const HeadOperands& o;

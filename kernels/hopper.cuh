@@ -18,6 +18,13 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
   }
 
+  // At this barrier's twin in block number `rank` of the cluster.
+  __device__ void arrive_in(u32 rank) {
+    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
+                 "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
+                 :: "r"(shared_address(this)), "r"(rank) : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  :: "r"(shared_address(this)), "r"(bytes) : "memory");
@@ -48,6 +55,20 @@ __device__ inline void load_box(void* to, const TensorMap* map, int row, int col
                ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
                :: "r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(done)),
                   "l"(policy) : "memory");
+}
+
+// The same into both blocks of a cluster of two, each of which is told at its own barrier.
+__device__ inline void load_box_twice(void* to, const TensorMap* map, int row, int column, Barrier* done) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+               :: "r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(done)),
+                  "h"(u16(3)) : "memory");
+}
+
+// All threads of the cluster meet, and then see each other's new barriers.
+__device__ inline void sync_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;"
+               "barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 // A wgmma operand whose rows are 128 swizzled bytes, in groups of eight 1,024 bytes apart.

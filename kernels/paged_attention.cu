@@ -138,8 +138,6 @@ __device__ inline void attend(const Item& item, const Pages& pages, const HeadOp
     if (s < tiles) pages.load(ring[s], is_late(s) ? SKIPPED : slots[s], EARLY);
     if (s < STAGES - 1) commit_copies();  // the last group takes the late rows too
   }
-#pragma unroll
-  for (int s = STAGES; s < STAGES + PREFETCHED; s++) pages.prefetch(pages.slot(pages.page_at(position(s), item.end), position(s)));
   Turned* turned = reinterpret_cast<Turned*>(ring + STAGES);
   if constexpr (TURNS) turn_heads(item, operands, turned);
   else if constexpr (EARLY) wait_for_inputs();

@@ -1,19 +1,20 @@
 // A slab is 16 rows by SPAN columns of a matrix of formats.cuh, in shared memory. One warp copies
 // it and multiplies by it. With g = lane / 4, a lane deals with rows g and g + 8, as `mma` has it.
+// The rows' scales and shifts are copied apart, in runs of SCALE_SPANS spans.
 #pragma once
 #include "formats.cuh"
 #include "mma.cuh"
 
 constexpr int SPAN = 256, STRETCH = 64;
 constexpr int SPANS = ceil_div(K, SPAN);
-constexpr int SPAN_CODE_BYTES = SPAN / 8 * BITS, SPAN_SCALE_BYTES = SPAN / GROUP * SCALE_BYTES;
+constexpr int SPAN_CODE_BYTES = SPAN / 8 * BITS, RUN_SCALE_BYTES = SCALE_SPANS * SPAN / GROUP * SCALE_BYTES;
 // Rows of scales that are no whole words are copied from the word boundary before them.
 // With ODD_END, all the scales of some matrix are no whole words either.
 constexpr bool SKEWED = SCALE_ROW_BYTES % 4 != 0;
-constexpr int SCALE_SLOT = PACKED ? SPAN_SCALE_BYTES + 4 * SKEWED : 0;
-constexpr int CODE_STRIDE = SPAN_CODE_BYTES + 16;  // the padding spreads rows over the banks
-constexpr int SCALE_STRIDE = (1 + AFFINE) * SCALE_SLOT;
-static_assert(SLAB_BYTES == 16 * (CODE_STRIDE + SCALE_STRIDE), "the planner sizes the ring");
+constexpr int SCALE_SLOT = PACKED ? RUN_SCALE_BYTES + 4 * SKEWED : 0;
+// The padding spreads rows over the banks.
+constexpr int CODE_STRIDE = SPAN_CODE_BYTES + 16, SCALE_STRIDE = (1 + AFFINE) * SCALE_SLOT + 16 * (SCALE_SPANS > 1);
+static_assert(SLAB_BYTES == 16 * CODE_STRIDE && RUN_BYTES == 16 * SCALE_STRIDE, "the planner sizes the rings");
 
 // The widest copy that keeps to the alignment of both sizes.
 __device__ constexpr int piece_for(int a, int b) { return (a | b) % 16 == 0 ? 16 : (a | b) % 8 == 0 ? 8 : 4; }
@@ -23,9 +24,7 @@ constexpr int SCALE_PIECE = piece_for(SCALE_ROW_BYTES, SCALE_SLOT);
 // LANES lanes copy BYTES between them. If the source is RAGGED, zeros follow its `available` bytes.
 template <int BYTES, int PIECE, int LANES, bool RAGGED>
 __device__ inline void copy_run(u8* to, const u8* from, int available, u64 policy) {
-  // The mask changes nothing, but keeps ptxas from folding a uniform register into the address.
-  // Together with a cache policy, it encodes that as an illegal instruction.
-  const u32 own = shared_address(to + threadIdx.x % LANES * PIECE) & 0x7fffffff;
+  const u32 own = policy_address(to + threadIdx.x % LANES * PIECE);
 #pragma unroll
   for (int first = 0; first < BYTES; first += LANES * PIECE) {
     const int at = first + threadIdx.x % LANES * PIECE;
@@ -33,9 +32,6 @@ __device__ inline void copy_run(u8* to, const u8* from, int available, u64 polic
     const int bytes = RAGGED ? max(0, min(PIECE, available - at)) : PIECE;
     if (ODD_END && bytes % 4)  // `cp.async` would read the whole word, past the end of the last row
       for (int i = 0; i < PIECE; i++) to[at + i] = i < bytes ? from[at + i] : 0;
-    else if constexpr (PIECE == 16 && (HINT & 4))
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;"
-                   :: "r"(own + first), "l"(from + at), "r"(bytes), "l"(policy) : "memory");
     else if constexpr (PIECE == 16)
       asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
                    :: "r"(own + first), "l"(from + at), "r"(bytes), "l"(policy) : "memory");
@@ -101,33 +97,39 @@ struct Stretch {
 // Starts the copy of one span into a slab, with zeros past K. row_of(half, i) is the matrix at row i
 // of the slab's upper (0) or lower (1) half.
 template <class RowOf> __device__ inline void fetch_slab(u8* slab, RowOf row_of, int span, u64 policy) {
-  constexpr bool RAGGED = K % SPAN != 0;
-  constexpr int LANES = SPAN_CODE_BYTES > 8 * CODE_PIECE ? COPY_LANES : SPAN_CODE_BYTES > 4 * CODE_PIECE && COPY_LANES > 4 ? 8 : 4;  // on one row
+  constexpr int PIECES = SPAN_CODE_BYTES / CODE_PIECE;
+  constexpr int LANES = PIECES > 8 ? 16 : PIECES > 4 ? 8 : 4;  // on one row
   const int lane = threadIdx.x % 32, at = span * SPAN_CODE_BYTES;
 #pragma unroll
-  for (int half = 0; half < 2; half++) {
-#pragma unroll
-    for (int first = 0; first < 8; first += 32 / LANES) {
-      const int i = first + lane / LANES;
-      copy_run<SPAN_CODE_BYTES, CODE_PIECE, LANES, RAGGED>(slab + (8 * half + i) * CODE_STRIDE, row_of(half, i).codes + at,
-                                                           CODE_ROW_BYTES - at, HINT & 1 ? policy : l2_policy<false>());
-    }
-    if (HINT & 8) continue;
-    const Matrix row = row_of(half, lane / 4);
-    const bool shifts = AFFINE && lane % 4 >= 2;
-    const int first = span * SPAN_SCALE_BYTES - skew_of(row);
-    copy_run<SCALE_SLOT, SCALE_PIECE, AFFINE ? 2 : 4, RAGGED || SKEWED>(
-        slab + 16 * CODE_STRIDE + (8 * half + lane / 4) * SCALE_STRIDE + shifts * SCALE_SLOT,
-        (shifts ? row.shifts : row.scales) + first, SCALE_ROW_BYTES - first, HINT & 2 ? policy : l2_policy<false>());
+  for (int first = 0; first < 16; first += 32 / LANES) {
+    const int half = first / 8, i = first % 8 + lane / LANES;
+    copy_run<SPAN_CODE_BYTES, CODE_PIECE, LANES, K % SPAN != 0>(
+        slab + (8 * half + i) * CODE_STRIDE, row_of(half, i).codes + at, CODE_ROW_BYTES - at, policy);
   }
 }
 
-// Stretch number `index` of this lane's row in one half of a slab.
-template <class RowOf> __device__ inline Stretch load_stretch(const u8* slab, RowOf row_of, int half, int index) {
+// The same for run number `index` of the scales. Other warps want the same lines, so they stay in L2.
+template <class RowOf> __device__ inline void fetch_scales(u8* run, RowOf row_of, int index) {
+  const int lane = threadIdx.x % 32;
+  const bool shifts = AFFINE && lane % 4 >= 2;
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    const Matrix row = row_of(half, lane / 4);
+    const int first = index * RUN_SCALE_BYTES - skew_of(row);
+    copy_run<SCALE_SLOT, SCALE_PIECE, AFFINE ? 2 : 4, K % (SCALE_SPANS * SPAN) != 0 || SKEWED>(
+        run + (8 * half + lane / 4) * SCALE_STRIDE + shifts * SCALE_SLOT,
+        (shifts ? row.shifts : row.scales) + first, SCALE_ROW_BYTES - first, l2_policy<false>());
+  }
+}
+
+// Stretch number `index` of this lane's row in one half of a slab. `run` has the scales of `span`.
+template <class RowOf>
+__device__ inline Stretch load_stretch(const u8* slab, const u8* run, u32 span, RowOf row_of, int half, int index) {
   const int i = threadIdx.x % 32 / 4;
   struct alignas(BITS % 2 ? 8 : 16) Words { u32 at[2 * BITS]; };
   const Words words = reinterpret_cast<const Words*>(slab + (8 * half + i) * CODE_STRIDE)[index];
-  const u8* scales = slab + 16 * CODE_STRIDE + (8 * half + i) * SCALE_STRIDE + skew_of(row_of(half, i));
+  const u8* scales = run + (8 * half + i) * SCALE_STRIDE + skew_of(row_of(half, i)) +
+                     span % SCALE_SPANS * (RUN_SCALE_BYTES / SCALE_SPANS);
   Stretch s;
 #pragma unroll
   for (int j = 0; j < 2 * BITS; j++) s.words[j] = words.at[j];

@@ -1,5 +1,6 @@
 """The `mir-graph` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import gc
 import sys
 
 import typer
@@ -25,6 +26,7 @@ for command in (generate, bench, quantize, inspect, profile, verify, doctor):
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # plans are many small objects, and none of them is garbage
     try:
         app(prog_name="mir-graph")
     except MirGraphError as error:

@@ -72,6 +72,7 @@ class Kernel:
     # The percent of an SM's L1 to set aside as shared memory; by default the driver chooses.
     # Neighbours overlap only if both can run under one setting.
     carveout: int | None = None
+    cluster: tuple[Constant, Constant] | None = None  # blocks along x and y that run together
 
 
 @dataclass(frozen=True, slots=True)

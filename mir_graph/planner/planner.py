@@ -2,23 +2,24 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
 from mir_graph.errors import GraphError
 from mir_graph.graph.expr import Expr, bounds, maximum, minimum, names_in, simplify, variable_name
 from mir_graph.graph.graph import Graph
 from mir_graph.graph.op import Use
 from mir_graph.ops.attention import Attention
-from mir_graph.ops.projection import Projection
+from mir_graph.ops.projection import Linear, Projection
 from mir_graph.planner import layout
 from mir_graph.planner.context import Context, Dataflow
 from mir_graph.planner.device import Device
 from mir_graph.planner.fuse import fuse
-from mir_graph.planner.kernels import CHOOSERS
+from mir_graph.planner.kernels import CHOOSERS, tuning
 from mir_graph.planner.kernels.projection import TOKEN_TILES
-from mir_graph.planner.launch import AXES, GRID_LIMITS, Launch, Scalar
+from mir_graph.planner.launch import AXES, GRID_LIMITS, Launch, Scalar, read
 from mir_graph.planner.plan import Node, Plan, Regime, kernels_digest
 
-# A node's place in the chain, the same in every regime: (op, 0, stage) for an op's own launches,
+# A node's place in the chain, the same in every regime: (op, 0, number) for an op's own launches,
 # and (op, 1, number) for shared ones that follow it.
 Key = tuple[int, int, int]
 
@@ -82,8 +83,11 @@ def choose_kernels(context: Context) -> dict[Key, Launch]:
         fused = f"; fused by {', '.join(group.fusions)}" if group.fusions else ""
         for stage, launch in enumerate(launch for launch in launches if not launch.shared):
             launch = replace(launch, ops=group.ops, stage=stage, reason=launch.reason + fused)
-            chain[group.anchor, 0, stage] = settle(launch, op.when)
-    return _with_one_carveout(chain)
+            # A rebind cannot change a node's cluster, so those launches have nodes of their own.
+            chain[group.anchor, 0, 2 * stage + bool(launch.kernel.cluster)] = settle(
+                launch, op.when
+            )
+    return _with_prefetches(flow, _with_one_carveout(chain))
 
 
 def _with_one_carveout(chain: dict[Key, Launch]) -> dict[Key, Launch]:
@@ -98,6 +102,22 @@ def _with_one_carveout(chain: dict[Key, Launch]) -> dict[Key, Launch]:
     }
 
 
+def _with_prefetches(flow: Dataflow, chain: dict[Key, Launch]) -> dict[Key, Launch]:
+    """A dense product that streams slabs asks L2 for the first weights of one that follows it."""
+
+    def dense_slabs(key: Key) -> bool:
+        return chain[key].kernel.name == "gemv_slabs" and isinstance(flow.ops[key[0]], Linear)
+
+    chain = dict(chain)
+    for key, following in pairwise(sorted(chain)):
+        if dense_slabs(key) and dense_slabs(following):
+            weight = flow.operands[following[0]].weight
+            size = Scalar(min(weight.bytes_at({}), tuning.SLAB_PREFETCH_BYTES))
+            arguments = dict(chain[key].arguments, ahead=read(weight.name, True), ahead_bytes=size)
+            chain[key] = replace(chain[key], arguments=arguments)
+    return chain
+
+
 def _node_name(flow: Dataflow, key: Key, launch: Launch) -> str:
     """A node is named after what its anchor op writes."""
     if launch.shared:
@@ -105,7 +125,8 @@ def _node_name(flow: Dataflow, key: Key, launch: Launch) -> str:
     written = [(name, use) for _, name, use in flow.ops[key[0]].tensors() if use is not Use.READ]
     results = [name for name, use in written if use is Use.RESULT]
     name = (results or [name for name, _ in written] or [launch.kernel.name])[0]
-    return f"{name}.{launch.stage}" if launch.stage else name
+    name += f".{launch.stage}" if launch.stage else ""
+    return f"{name}.clustered" if launch.kernel.cluster else name
 
 
 def make_plan(graph: Graph, device: Device) -> Plan:

@@ -41,6 +41,12 @@ def test_head_norms_and_rope_join_attention_unless_there_are_chunks(tiny, llama)
     assert "rope" not in kernels_of(llama, 1)
 
 
+def test_a_packed_product_prefetches_the_next_ones_weights_unless_attention_lies_between():
+    launches = model_plan("plans/llama-3.1-8b-4bit.json", max_batch=1).regimes[0].launches
+    first = [launch.arguments for launch in launches if "ahead" in launch.arguments][:5]
+    assert [a["ahead"].buffer for a in first[:4]] == [None, *(a["w0"].buffer for a in first[2:])]
+
+
 def test_each_window_gets_one_schedule(tiny):
     assert kernels_of(model_plan(tiny("qwen2"))).count("attention_schedule") == 2
 

@@ -158,7 +158,8 @@ def test_a_users_kernel_is_checked(gpu_backend, old, new, kind):
 
 
 def test_a_kernel_without_a_definition_is_still_replayed(gpu_backend):
-    result = verify(graph_with(ops.CustomOp("scale", SOURCE, SIGNATURE, rule)), backend=gpu_backend)
+    source = SOURCE + "// Ops with equal sources share a definition.\n"
+    result = verify(graph_with(ops.CustomOp("scale", source, SIGNATURE, rule)), backend=gpu_backend)
     assert result
     assert "no NumPy definition to compare with: scale0.y" in " ".join(result.notes)
 

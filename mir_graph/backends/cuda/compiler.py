@@ -70,6 +70,10 @@ def _source(kernel: Kernel) -> str:
     if f"{kernel.name}.cu" not in _shipped():
         raise GraphError(f"the plan names a kernel that this release lacks: {kernel.name!r}")
     constants = "".join(f"constexpr int {name} = {value:d};\n" for name, value in kernel.constants)
+    if kernel.cluster:
+        constants += "#define CLUSTER_DIMS __cluster_dims__({:d}, {:d}, 1)\n".format(
+            *kernel.cluster
+        )
     return f'{constants}#include "{kernel.name}.cu"\n'
 
 

@@ -64,8 +64,8 @@ def tiling_of(
     else:
         row_warps, token_warps, warp_tokens = (
             1,
-            8 if max(dims) <= 64 else tuning.ATTENTION_WARPS,
-            tuning.WT,
+            8 if max(dims) <= 64 else 4,
+            16,
         )
         warp_tokens *= 2 if element == 1 and max(dims) <= 128 else 1
     stage_bytes = token_warps * warp_tokens * token_bytes
@@ -75,17 +75,22 @@ def tiling_of(
     return Tiling(row_warps, token_warps, warp_tokens, stages, shared, partial_bytes)
 
 
-def _policy(context: Context, op: Attention, tiling: Tiling, kv_heads: int) -> Policy:
+def _policy(context: Context, op: Attention, tiling: Tiling, kv_heads: int, alone: bool) -> Policy:
     if op.split.direct:
         return Policy(1, INT32_MAX, 1)
-    per_sm = tuning.ATTENTION_BLOCKS_PER_SM if tiling.row_warps == 1 else 1
+    decodes = tiling.row_warps == 1
+    per_sm = tuning.ATTENTION_BLOCKS_PER_SM if decodes and not alone else 1
+    # What fits the ring is fetched before the wait, and is quicker to run through than to join.
+    threshold = (
+        tiling.stages * tiling.tokens + 1 if decodes else tuning.ATTENTION_CHUNK_THRESHOLD_TOKENS
+    )
     budget = int(context.device.multiprocessors * per_sm) // kv_heads
     if op.split.partition_tokens:
         fits = _EXPLICIT_SCRATCH_BYTES // (kv_heads * tiling.rows * tiling.partial_bytes)
         budget = max(budget, min(fits, 1024))
     return Policy(
         op.split.partition_tokens or tuning.ATTENTION_PARTITION_TILES * tiling.tokens,
-        op.split.threshold_tokens or tuning.ATTENTION_THRESHOLD_TOKENS,
+        op.split.threshold_tokens or threshold,
         max(1, budget),
     )
 
@@ -134,7 +139,7 @@ def choose(context: Context, group: Group) -> list[Launch]:
     turns = context.member(group, KVScatter) is not None
     turned_bytes = turns * per_kv_head * (key_dim + 8) * 2
     tiling = tiling_of(context, (key_dim, t.value_pages.dim(3)), element, chunks, turned_bytes)
-    policy = _policy(context, op, tiling, kv_heads)
+    policy = _policy(context, op, tiling, kv_heads, context.most(tokens) == 1)
 
     if ragged:
         tiles = tokens * per_kv_head // tiling.rows + t.lengths.rows
@@ -197,7 +202,7 @@ def choose(context: Context, group: Group) -> list[Launch]:
         EARLY=early,
         TURNS=turns,
         **constants,
-        PREFETCHED=tuning.ATTENTION_PREFETCHED if early and context.most(tokens) == 1 else 0,
+        STREAMED=not chunks and context.most(tokens) > 1,
     )
     reason = f"warps spread over {'query rows' if chunks else 'tokens'}; " + (
         f"split-KV from {policy.threshold_tokens} tokens, in partitions of at least "

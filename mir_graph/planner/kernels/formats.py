@@ -17,22 +17,35 @@ def format_constants(form: Format, k: int) -> dict[str, int]:
     return {"K": k, "BITS": form.bits, "GROUP": form.group, "SCALE_TYPE": scale_type}
 
 
-def slab_bytes(form: Format, k: int) -> int:
-    row = SPAN * form.bits // 8 + 16
+def _span_scale_bytes(form: Format) -> int:
+    return SPAN // form.group * ITEM_BYTES[form.scale_type] if form.scale_type else 0
+
+
+def scale_spans(form: Format, run_bytes: int) -> int:
+    """The spans that have `run_bytes` of scales in each row."""
+    return max(1, run_bytes // _span_scale_bytes(form))
+
+
+def slab_bytes(form: Format, k: int, spans: int = 1) -> tuple[int, int]:
+    """Of one slab's codes, and of the scales of a run of `spans` slabs."""
+    row = 16 * (spans > 1)
     if form.scale_type:
-        size = ITEM_BYTES[form.scale_type]
-        slot = SPAN // form.group * size + (4 if k // form.group * size % 4 else 0)
+        skewed = k // form.group * ITEM_BYTES[form.scale_type] % 4 != 0
+        slot = spans * _span_scale_bytes(form) + 4 * skewed
         row += slot if form.scale_type == "uint8" else 2 * slot
-    return 16 * row
+    return 16 * (SPAN * form.bits // 8 + 16), 16 * row
 
 
 def slab_constants(
-    context: Context, form: Format, k: int, projections: Sequence[Projection]
+    context: Context, form: Format, k: int, projections: Sequence[Projection], spans: int = 1
 ) -> dict[str, int]:
     scales = (context.flow.tensors[op.scales] for op in projections if op.scales)
+    slab, run = slab_bytes(form, k, spans)
     return {
         **format_constants(form, k),
-        "SLAB_BYTES": slab_bytes(form, k),
+        "SLAB_BYTES": slab,
+        "RUN_BYTES": run,
+        "SCALE_SPANS": spans,
         "ODD_END": any(spec.bytes_at({}) % 4 for spec in scales),
     }
 

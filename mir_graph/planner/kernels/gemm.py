@@ -1,11 +1,18 @@
 """Kernels for many tokens: tiles on tensor cores, over all rows or over groups of them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from mir_graph.graph.expr import Expr, ceil_div, maximum, minimum
 from mir_graph.planner.context import Context
 from mir_graph.planner.kernels import tuning
-from mir_graph.planner.kernels.formats import SPAN, matrix_arguments, slab_bytes, slab_constants
+from mir_graph.planner.kernels.formats import (
+    SPAN,
+    matrix_arguments,
+    scale_spans,
+    slab_bytes,
+    slab_constants,
+)
 from mir_graph.planner.kernels.projection import TOKEN_TILES, Projections
 from mir_graph.planner.launch import (
     Argument,
@@ -65,7 +72,7 @@ def _bf16_rows(context: Context, p: Projections, tokens: int, token_tiles: int) 
     return 192 if work(192) * tuning.GEMM_TALL_COST < work(128) else 128
 
 
-def _bf16_tiling(p: Projections, tokens: int, rows: int, hopper: bool) -> Tiling:
+def _bf16_tiling(p: Projections, tokens: int, rows: int, hopper: bool, paired: bool) -> Tiling:
     per_sm = tuning.GEMM_BLOCKS_PER_SM if tokens < 128 else 1
     operands: dict[str, Argument]
     if hopper:
@@ -78,7 +85,7 @@ def _bf16_tiling(p: Projections, tokens: int, rows: int, hopper: bool) -> Tiling
             stages * stage_bytes + 1024,
         )
         constants = {"STAGES": stages}
-        operands = {"x": TensorMap(p.x, p.k, tokens)}
+        operands = {"x": TensorMap(p.x, p.k, tokens // (1 + paired))}
         for i in range(3):
             weight = p.weights[i % len(p.weights)]
             operands[f"w{i}"] = TensorMap(weight, p.k, rows // 2, early=True)
@@ -95,29 +102,36 @@ def _bf16_tiling(p: Projections, tokens: int, rows: int, hopper: bool) -> Tiling
 
 def _packed_tiling(context: Context, p: Projections, tokens: int, sources: str | None) -> Tiling:
     rows, steps, ahead, per_sm = tuning.SLAB_TILINGS[tokens]
-    slab, wgmma = slab_bytes(p.format, p.k), context.device.hopper
+    wgmma, room = context.device.hopper, context.device.shared_bytes
     if tokens > 64 and not wgmma:  # `mma.sync` also holds the inputs in registers
         per_sm = 1
 
-    def shared_bytes() -> int:
+    def shared_bytes(spans: int) -> int:
         stages = ahead + 1 + (wgmma and steps * _DEPTH < SPAN)
         slabs = 1 + -(-ahead * steps * _DEPTH // SPAN)
-        rings = stages * steps * tokens * _DEPTH * 2 + rows // 16 * slabs * slab
+        slab, run = slab_bytes(p.format, p.k, spans)
+        per_warp = slabs * slab + (1 + -(-(slabs - 1) // spans)) * run
+        rings = stages * steps * tokens * _DEPTH * 2 + rows // 16 * per_warp
         return max(rings, _sums_bytes(tokens, rows)) + 1024
 
-    while shared_bytes() > context.device.shared_bytes and (rows, ahead) != (64, 1):
+    while shared_bytes(1) > room and (rows, ahead) != (64, 1):
         rows, ahead = (rows, ahead - 1) if ahead > 2 or rows == 64 else (rows // 2, ahead)
+    resident = max(1, min(per_sm, room // shared_bytes(1)))
+    # Scales come in whole sectors where an SM has room. Blocks of 128 tokens lack the registers.
+    spans = 1 if tokens == 128 else scale_spans(p.format, tuning.SLAB_SCALE_RUN_BYTES)
+    while spans > 1 and resident * (shared_bytes(spans) + 1024) > room + 1024:
+        spans //= 2
     constants = {
-        **slab_constants(context, p.format, p.k, p.ops),
+        **slab_constants(context, p.format, p.k, p.ops, spans),
         "WGMMA": wgmma,
-        "HINT": tuning.MHINT,
-        "COPY_LANES": tuning.LANES,
         "STEPS": steps,
         "AHEAD": ahead,
-        "MIN_BLOCKS": max(1, min(per_sm, context.device.shared_bytes // shared_bytes())),
+        "MIN_BLOCKS": resident,
     }
     operands = {"x": read(p.x), "sources": read(sources), **matrix_arguments(p.ops)}
-    return Tiling("gemm_slabs", tokens, rows, 2 * rows, shared_bytes(), per_sm, constants, operands)
+    return Tiling(
+        "gemm_slabs", tokens, rows, 2 * rows, shared_bytes(spans), per_sm, constants, operands
+    )
 
 
 def tiled(
@@ -128,11 +142,16 @@ def tiled(
     widths = TOKEN_TILES if hopper else TOKEN_TILES[:-1]
     wanted = groups.usual_rows if groups else context.most(rows)
     tokens = next((width for width in widths if width >= wanted), widths[-1])
+    cluster = None
     if p.format.packed:
         tiling = _packed_tiling(context, p, tokens, groups.sources if groups else None)
     else:
         tall = _bf16_rows(context, p, tokens, -(-context.most(rows) // tokens))
-        tiling = _bf16_tiling(p, tokens, tall, hopper)
+        paired = (
+            hopper and context.most(rows) > tokens == widths[-1] and _row_tiles(p, tall) % 2 == 0
+        )
+        cluster = ((2, 1) if groups else (1, 2)) if paired else None
+        tiling = _bf16_tiling(p, tokens, tall, hopper, paired)
 
     row_tiles = _row_tiles(p, tiling.rows)
     token_tiles = ceil_div(rows, tokens)
@@ -156,9 +175,6 @@ def tiled(
         GATED=p.ending.gate is not None,
         ACTIVATION=p.ending.activation,
         GROUPS=groups.matrices if groups else 0,
-        ROT=tuning.ROT * (tokens < 128),
-        AHEAD_L2=tuning.AHEAD_L2,
-        BAND=tuning.BAND if groups and tokens >= 128 else 1,
         **tiling.constants,
     )
     arguments = {
@@ -179,10 +195,11 @@ def tiled(
         f"tiles of {tiling.rows} weight rows by {tokens} {'grouped rows' if groups else 'tokens'}"
         f" on {'wgmma' if hopper else 'mma.sync'}"
         + (", dequantized in registers" if p.format.packed else "")
+        + ("; pairs of them share x" if cluster else "")
         + ("; K is split to fill the GPU" if split else "")
     )
     return Launch(
-        variant,
+        replace(variant, cluster=cluster),
         grid,
         (tiling.threads, 1, 1),
         arguments,

@@ -12,7 +12,7 @@ from mir_graph.planner.kernels.formats import SPAN, matrix_arguments, slab_bytes
 from mir_graph.planner.kernels.heads import store_arguments
 from mir_graph.planner.kernels.projection import Projections, projections, takes_routes_singly
 from mir_graph.planner.kernels.rowwise import router_arguments
-from mir_graph.planner.launch import Argument, Launch, kernel, read, real, update
+from mir_graph.planner.launch import Argument, Launch, Scalar, kernel, read, real, update
 
 _PLAIN, _GATED, _ROTARY = range(3)
 
@@ -106,15 +106,22 @@ def through_slabs(context: Context, group: Group) -> Launch:
     # Only Hopper overlaps kernels, and the variants with more to hold need the registers.
     lean = context.device.hopper and p.format.bits <= 8 and not (stacked and constants["BIASED"])
     resident = tuning.SLAB_RESIDENT_WARPS if lean else 16
-    slab, spans = slab_bytes(p.format, p.k), -(-p.k // SPAN) * (selected if summed else 1)
+    slab, spans = sum(slab_bytes(p.format, p.k)), -(-p.k // SPAN) * (selected if summed else 1)
     room = min(tuning.SLAB_RING_BYTES, context.device.shared_bytes * 3 // 4)
-    rounds = -(-spans // min(tuning.SLAB_BLOCK_WARPS, room // slab))
+    # A sum over routes fetches all its weights before its wait, if they fit one round.
+    most_warps = resident if summed and spans <= resident else tuning.SLAB_BLOCK_WARPS
+    rounds = -(-spans // min(most_warps, room // slab))
     warps = -(-spans // rounds)
-    per_sm = max(1, min(min(resident, tuning.SLAB_SM_WARPS) // warps, room // (warps * slab)))
+    per_sm = max(1, min(resident // warps, room // (warps * slab)))
+    depth = room // (per_sm * warps * slab)
+    # With no second stage, only short blocks keep loads in flight: one starts as another ends.
+    most_tiles = (
+        warps if depth > 1 else max(1, min(warps, tuning.SLAB_BLOCK_BYTES // (spans * slab)))
+    )
     wanted, all_tiles = per_sm * context.device.multiprocessors, _blocks(p, 8) * products
-    waves = -(-all_tiles // (wanted * min(warps, tuning.SLAB_MOST_TILES)))
+    waves = -(-all_tiles // (wanted * most_tiles))
     tiles = -(-all_tiles // (wanted * waves))
-    stages = max(1, min(rounds * tiles, room // (per_sm * warps * slab)))
+    stages = max(1, min(rounds * tiles // 2, depth))  # fetching all at once measures slower
     variant = kernel(
         "gemv_slabs",
         shared_bytes=warps * (stages * slab + 640 + 64 * tiles) + 64 * tiles + 272,
@@ -123,8 +130,6 @@ def through_slabs(context: Context, group: Group) -> Launch:
         MIN_BLOCKS=max(1, min(8, resident // (-(-warps // 4) * 4))),
         PAIRS=8 * tiles,
         STAGES=stages,
-        HINT=tuning.VHINT,
-        COPY_LANES=tuning.LANES,
         **slab_constants(context, p.format, p.k, p.ops),
         **constants,
         STACKED=stacked is not None,
@@ -143,6 +148,8 @@ def through_slabs(context: Context, group: Group) -> Launch:
         "ids": read(stacked.ids if stacked and not router else None),
         "routing": read(stacked.routing if stacked and not router else None),
         **context.count(t.x.rows if stacked else 1),
+        "ahead": read(None),
+        "ahead_bytes": Scalar(0),
     }
     grid = (_blocks(p, 8 * tiles) * (1 if stacked else t.x.rows), products, 1)
     reason = (

@@ -15,12 +15,9 @@ GEMM_WIDE_FROM = 64  # tokens from which a tile has 128 weight rows
 
 # One token through packed weights or experts.
 SLAB_BLOCK_WARPS = 16  # the most in a block
-SLAB_SM_WARPS = 32  # of one kernel on an SM
-SLAB_RESIDENT_WARPS = 32  # of all kernels on an SM, which bounds their registers
-SLAB_MOST_TILES = 4  # of 16 weight rows, in a block
-VHINT = 3
-MHINT = 1
-LANES = 8
+SLAB_RESIDENT_WARPS = 32  # on an SM, which bounds their registers
+SLAB_BLOCK_BYTES = 96 * 1024  # of weights, for a block whose ring has one stage
+SLAB_PREFETCH_BYTES = 6 << 20  # of the next product's weights
 SLAB_RING_BYTES = 160 * 1024  # of one kernel on an SM
 
 # Many tokens through packed weights. For each width of tile: its weight rows, steps in a stage,
@@ -32,17 +29,12 @@ SLAB_TILINGS = {
     128: (128, 1, 2, 2),
     256: (128, 1, 3, 1),
 }
+SLAB_SCALE_RUN_BYTES = 32  # of one row's scales, copied at once
 
 SINGLE_ROUTES = 0.25  # for each expert, up to which routes are not sorted
 GROUP_SLACK_ROWS = 64  # the mean group up to which a tile has room for twice that
 
 ATTENTION_RING_BYTES = 112 * 1024  # two blocks fit an SM
 ATTENTION_PARTITION_TILES = 2  # the smallest partition
-ATTENTION_THRESHOLD_TOKENS = 128
-ATTENTION_BLOCKS_PER_SM = 2.0
-ATTENTION_PREFETCHED = 0
-ATTENTION_WARPS = 4
-WT = 16
-ROT = 0
-AHEAD_L2 = 0
-BAND = 1
+ATTENTION_CHUNK_THRESHOLD_TOKENS = 512  # from which a prompt's attention splits
+ATTENTION_BLOCKS_PER_SM = 2.0  # for a decode batch; otherwise one
