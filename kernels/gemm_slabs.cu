@@ -7,9 +7,8 @@
 #include "slab.cuh"
 
 constexpr int SPAN_STEPS = SPAN / DEPTH, ALL_STEPS = ceil_div(K, DEPTH);
-// One step may still be multiplying when the next is dequantized. With a stage for each span, that
-// would cost more shared memory than it gains.
-constexpr bool LAGS = WGMMA && STEPS < SPAN_STEPS;
+// If it LAGS, a stage may still be multiplying when the next one's weights are dequantized.
+constexpr int OPERANDS = LAGS || STEPS > 1 ? 2 : 1;
 constexpr int STAGES = AHEAD + 1 + LAGS, SLABS = 1 + ceil_div(AHEAD * STEPS, SPAN_STEPS);
 constexpr int RUNS = 1 + ceil_div(SLABS - 1, SCALE_SPANS), WARP_BYTES = SLABS * SLAB_BYTES + RUNS * RUN_BYTES;
 constexpr int STEP_BYTES = TOKENS * DEPTH * 2, RING_BYTES = STAGES * STEPS * STEP_BYTES;
@@ -115,7 +114,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemm_slabs(
   for (int stage = 0; stage < AHEAD; stage++) fetch_inputs(stage * STEPS);
 
   float sums[TOKENS / 2] = {};
-  u32 weights[2][4][4];
+  u32 weights[OPERANDS][4][4];
   pin(sums);
 #pragma unroll 1
   for (u32 span = 0; span < tile.steps; span++) {
@@ -133,9 +132,9 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemm_slabs(
       for (int half = 0; half < 2; half++) {
         const Stretch stretch = load_stretch(slab(span), run(span), first_span + span, row_of, half, i);
 #pragma unroll
-        for (int octet = 0; octet < 8; octet++) weights[i % 2][octet / 2][octet % 2 * 2 + half] = stretch.near_pair(octet);
+        for (int octet = 0; octet < 8; octet++) weights[i % OPERANDS][octet / 2][octet % 2 * 2 + half] = stretch.near_pair(octet);
       }
-      multiply(sums, weights[i % 2], inputs(step));
+      multiply(sums, weights[i % OPERANDS], inputs(step));
       if (i % STEPS == 0) {
         fetch_weights(step + AHEAD * STEPS);
         fetch_inputs(step + AHEAD * STEPS);

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 import math
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -103,7 +103,7 @@ class Graph:
                 raise GraphError(f"{owner} uses {name}, which is no step variable of this graph")
             if self._variables[name].is_real and not (real and variable_name(value)):
                 raise GraphError(f"{owner} needs an integer, but step variable {name} is a float")
-        low, high = bounds(value, self._ranges)
+        low, high = bounds(value, self._ranges) if isinstance(value, Expr) else (value, value)
         if not real and not -INT32_MAX <= low <= high <= INT32_MAX:
             raise GraphError(f"{owner} must fit in 32 bits, but {value} spans [{low}, {high}]")
         return low, high
@@ -197,7 +197,7 @@ class Graph:
             for name, tensor, use in op.tensors()
             if use is Use.RESULT
         }
-        constraints = self._open(op.constraints(op.operands(self._tensors | results)))
+        constraints = self._open(op.constraints(op.operands(ChainMap(results, self._tensors))))
         self._constraints += [new for new in constraints if new not in self._constraints]
         self._tensors |= results
         self._ops.append(op)

@@ -52,7 +52,9 @@ def _uses(op_type: type[Op]) -> dict[str, Use]:
 class Op(BaseModel):
     """One operation of a graph. It runs only while `when` is above zero."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", arbitrary_types_allowed=True, defer_build=True
+    )
     # Real-valued fields that must stay finite and above zero.
     POSITIVE: ClassVar[tuple[str, ...]] = ()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mir_graph.graph.expr import Ranges, bounds, maximum, minimum
@@ -56,9 +56,12 @@ class Context:
     flow: Dataflow
     device: Device
     ranges: Ranges
+    _most: dict[Any, int] = field(default_factory=dict, init=False)  # layers ask the same
 
     def most(self, value: Any) -> int:
-        return int(bounds(value, self.ranges)[1])
+        if value not in self._most:
+            self._most[value] = int(bounds(value, self.ranges)[1])
+        return self._most[value]
 
     def count(self, rows: Any) -> dict[str, Argument]:
         """The two arguments of `live_count`. A published count is read where the step left it."""

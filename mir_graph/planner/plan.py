@@ -72,7 +72,9 @@ def kernels_digest() -> str:
 class Plan(BaseModel):
     """A planned graph. It keeps the graph too, so that a later release can plan it again."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", arbitrary_types_allowed=True, defer_build=True
+    )
 
     device: Device
     kernels: str

@@ -5,7 +5,7 @@ from functools import cache
 from itertools import pairwise
 
 from mir_graph.errors import GraphError
-from mir_graph.graph.expr import Expr, bounds, maximum, minimum, names_in, simplify, variable_name
+from mir_graph.graph.expr import Expr, maximum, minimum, names_in, simplify, variable_name
 from mir_graph.graph.graph import Graph
 from mir_graph.graph.op import Use
 from mir_graph.ops.attention import Attention
@@ -52,7 +52,7 @@ def choose_kernels(context: Context) -> dict[Key, Launch]:
         for axis, size, limit in zip(AXES, sizes, GRID_LIMITS, strict=True):
             if not names_in(size) <= context.ranges.keys():
                 raise GraphError(f"{axis} of {launch.kernel.name} uses another graph's variable")
-            if (most := bounds(size, context.ranges)[1]) > limit:
+            if (most := context.most(size)) > limit:
                 raise GraphError(f"{axis} of {launch.kernel.name} can be {most}, above {limit}")
         if launch.kernel.shared_bytes > context.device.shared_bytes:
             raise GraphError(

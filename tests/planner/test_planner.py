@@ -144,3 +144,30 @@ def test_a_damaged_plan_is_refused(edit, message):
     edit(data)
     with pytest.raises(mg.GraphError, match=message):
         mg.Plan.from_json(json.dumps(data))
+
+
+def places(data):
+    for key in range(len(data)) if isinstance(data, list) else data:
+        yield data, key
+        if isinstance(data[key], list | dict):
+            yield from places(data[key])
+
+
+def test_fuzzed_plans_are_audited_or_refused():
+    text, random, outcomes = mg.plan(example()).to_json(), np.random.default_rng(0), Counter()
+    values = [None, -1, 0, 3, 2**70, 0.5, float("nan"), "", "out", "page // 0", "é", [], {}, [0, 0]]
+    for _ in range(1500):
+        data = json.loads(text)
+        every = list(places(data))
+        holder, key = every[random.integers(len(every))]
+        if random.random() < 0.2:
+            del holder[key]
+        else:
+            holder[key] = values[random.integers(len(values))]
+        try:
+            plan = mg.Plan.from_json(json.dumps(data))
+            outcomes["faulty" if mg.testing.audit(plan) else "sound"] += 1
+            mg.inspection.inspect(plan).json()
+        except mg.MirGraphError:
+            outcomes["refused"] += 1
+    assert min(outcomes[kind] for kind in ("sound", "faulty", "refused")) > 10

@@ -105,9 +105,11 @@ def _packed_tiling(context: Context, p: Projections, tokens: int, sources: str |
     wgmma, room = context.device.hopper, context.device.shared_bytes
     if tokens > 64 and not wgmma:  # `mma.sync` also holds the inputs in registers
         per_sm = 1
+    # A lag takes one more stage and operand: too much for stages of a span, or two wide blocks.
+    lags = wgmma and steps * _DEPTH < SPAN and (tokens <= 64 or per_sm == 1)
 
     def shared_bytes(spans: int) -> int:
-        stages = ahead + 1 + (wgmma and steps * _DEPTH < SPAN)
+        stages = ahead + 1 + lags
         slabs = 1 + -(-ahead * steps * _DEPTH // SPAN)
         slab, run = slab_bytes(p.format, p.k, spans)
         per_warp = slabs * slab + (1 + -(-(slabs - 1) // spans)) * run
@@ -117,13 +119,13 @@ def _packed_tiling(context: Context, p: Projections, tokens: int, sources: str |
     while shared_bytes(1) > room and (rows, ahead) != (64, 1):
         rows, ahead = (rows, ahead - 1) if ahead > 2 or rows == 64 else (rows // 2, ahead)
     resident = max(1, min(per_sm, room // shared_bytes(1)))
-    # Scales come in whole sectors where an SM has room. Blocks of 128 tokens lack the registers.
-    spans = 1 if tokens == 128 else scale_spans(p.format, tuning.SLAB_SCALE_RUN_BYTES)
+    spans = scale_spans(p.format, tuning.SLAB_SCALE_RUN_BYTES)  # or fewer, to keep those blocks
     while spans > 1 and resident * (shared_bytes(spans) + 1024) > room + 1024:
         spans //= 2
     constants = {
         **slab_constants(context, p.format, p.k, p.ops, spans),
         "WGMMA": wgmma,
+        "LAGS": lags,
         "STEPS": steps,
         "AHEAD": ahead,
         "MIN_BLOCKS": resident,
