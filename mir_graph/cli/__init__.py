@@ -1,6 +1,7 @@
 """The `mir-graph` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
 import gc
+import io
 import sys
 
 import typer
@@ -27,6 +28,8 @@ for command in (generate, bench, quantize, inspect, profile, verify, doctor):
 
 def main() -> None:
     gc.set_threshold(100_000)  # plans are many small objects, and none of them is garbage
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack some characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="mir-graph")
     except MirGraphError as error:

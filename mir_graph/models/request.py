@@ -105,7 +105,7 @@ def find_source(
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"a model is a folder, a hub name or a plan request, not {model!r:.80}")
     path = Path(model)
-    if path.suffix == ".json" and not path.is_dir():
+    if path.suffix.lower() == ".json" and not path.is_dir():
         shipped = data_folder("plans") / path.name
         use_shipped = not path.exists() and path.parent == Path("plans") and shipped.exists()
         return read_request(shipped if use_shipped else path)

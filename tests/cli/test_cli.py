@@ -55,3 +55,9 @@ def test_every_public_name_loads_and_the_import_itself_loads_nothing_heavy():
     assert all(getattr(mg, name) for name in mg.__all__)
     code = "import sys, mir_graph.cli; assert not {'numpy', 'pydantic', 'cuda'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_upper_case_request_is_shown_on_an_ascii_terminal(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = command("inspect", write_request(tmp_path, name="Zoë").rename(tmp_path / "A.JSON"))
+    assert done.stdout.startswith("Zo\\xeb on ")
