@@ -85,8 +85,10 @@ class Sequence:
             if not isinstance(length, numbers.Integral) or not 0 <= length <= len(self):
                 raise UsageError(f"a sequence of {len(self)} tokens cannot be cut to {length!r}")
             if length < len(self):
-                self._has_token = self._settings_sent = False
+                self._has_token = False
                 self._own_seed = secrets.randbits(64)  # so that a retry draws afresh
+                if self._sampling.temperature and self._sampling.seed is None:
+                    self._settings_sent = False
                 engine.pool.truncate(self._pages, int(length))
 
     def close(self) -> None:

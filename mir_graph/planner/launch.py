@@ -1,6 +1,7 @@
 """One kernel launch as data: the kernel, its grid and its arguments."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
@@ -58,6 +59,7 @@ class Scalar:
     kind: Literal["scalar"] = "scalar"
 
 
+_BUFFERS = (Pointer, TensorMap)
 Argument = Annotated[Pointer | TensorMap | Message | Scalar, Field(discriminator="kind")]
 
 
@@ -94,9 +96,7 @@ class Launch:
     counters: dict[str, int] = field(default_factory=dict)  # bytes that start and end as zeros
 
     def buffers(self) -> list[Pointer | TensorMap]:
-        return [
-            a for a in self.arguments.values() if isinstance(a, Pointer | TensorMap) and a.buffer
-        ]
+        return [a for a in self.arguments.values() if isinstance(a, _BUFFERS) and a.buffer]
 
     def value_at(self, target: str) -> Real:
         """The expression behind a scalar argument or a grid axis."""
@@ -107,10 +107,12 @@ class Launch:
         return argument.value
 
 
+@lru_cache(maxsize=4096)
 def read(buffer: str | None, early: bool = False) -> Pointer:
     return Pointer(buffer, "read", early)
 
 
+@lru_cache(maxsize=4096)
 def write(buffer: str | None) -> Pointer:
     return Pointer(buffer, "write")
 

@@ -43,6 +43,15 @@ def test_a_seeded_stream_does_not_depend_on_batch_mates(flat):
     assert stream(3) == stream(3, mates) != stream(4)
 
 
+def test_a_truncation_sends_no_settings_unless_the_draw_must_change(flat, monkeypatch):
+    sequences = [flat.sequence(), flat.sequence(mg.Sampling(temperature=1.0, seed=1))]
+    first = [tokens_of(flat, sequence, 1) for sequence in sequences]
+    monkeypatch.delattr("mir_graph.decode.engine.pack_settings")
+    for sequence in sequences:
+        sequence.truncate(0)
+    assert [tokens_of(flat, sequence, 1) for sequence in sequences] == first
+
+
 def test_unseeded_forks_diverge(flat):
     parent = flat.sequence(mg.Sampling(temperature=1.0))
     assert tokens_of(flat, parent.fork(), 8) != tokens_of(flat, parent.fork(), 8)

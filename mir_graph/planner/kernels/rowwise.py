@@ -1,5 +1,6 @@
 """Kernels that treat each token's row apart: norms, KV stores, lookups and users' own."""
 
+from collections.abc import Callable
 from typing import get_args
 
 from mir_graph.graph.expr import Expr
@@ -171,7 +172,11 @@ def kv_store(context: Context, group: Group) -> list[Launch]:
 
 def custom(context: Context, group: Group) -> list[Launch]:
     op, _ = context.anchor(group, Custom)
-    pointers = {"in": read, "out": write, "inout": update}
+    pointers: dict[str, Callable[[str | None], Argument]] = {
+        "in": read,
+        "out": write,
+        "inout": update,
+    }
     arguments: dict[str, Argument] = {}
     for name, parameter in op.parameters.items():
         if parameter.use != "scalar":
