@@ -1,7 +1,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
@@ -171,3 +171,18 @@ def test_fuzzed_plans_are_audited_or_refused():
         except mg.MirGraphError:
             outcomes["refused"] += 1
     assert min(outcomes[kind] for kind in ("sound", "faulty", "refused")) > 10
+
+
+@pytest.mark.parametrize("card", ["h100", "a100", "rtx4090"])
+def test_packed_products_fit_shared_memory_at_any_shape(card):
+    for bits, k, n in product((2, 3, 4, 5, 6, 8), range(256, 9000, 384), (2048, 8192, 151_936)):
+        g = mg.Graph()
+
+        def matrix(name, *rows, k=k, bits=bits, g=g):
+            scales = (g.weight(f"{name}.{part}", (*rows, k // 64)) for part in "sb")
+            return ops.Affine(g.weight(name, (*rows, k * bits // 32), "uint32"), *scales, bits)
+
+        g.output("dense", ops.linear(g.input("x", (1, k)), matrix("w", n)))
+        routes = g.input("ids", (8, 4), "int32"), g.input("routing", (8, 4), "float32")
+        g.output("sum", ops.expert_reduce(g.input("y", (8, 4, k)), *routes, matrix("e", 128, n)))
+        assert kernels_of(mg.plan(g, device=card)) == ["gemv_slabs"] * 2

@@ -115,16 +115,17 @@ def through_slabs(context: Context, group: Group) -> Launch:
     per_sm = max(1, min(resident // warps, room // (warps * slab)))
     depth = room // (per_sm * warps * slab)
     # With no second stage, only short blocks keep loads in flight: one starts as another ends.
-    most_tiles = (
-        warps if depth > 1 else max(1, min(warps, tuning.SLAB_BLOCK_BYTES // (spans * slab)))
-    )
+    short = max(1, tuning.SLAB_BLOCK_BYTES // (spans * slab))
+    most_tiles = min(warps, tuning.SLAB_BLOCK_WARPS if depth > 1 else short)
     wanted, all_tiles = per_sm * context.device.multiprocessors, _blocks(p, 8) * products
     waves = -(-all_tiles // (wanted * most_tiles))
     tiles = -(-all_tiles // (wanted * waves))
+    beside = warps * (640 + 64 * tiles) + 64 * tiles + 272  # the rest of the kernel's `Shared`
+    depth = min(depth, (context.device.shared_bytes - beside) // (warps * slab))
     stages = max(1, min(rounds * tiles // 2, depth))  # fetching all at once measures slower
     variant = kernel(
         "gemv_slabs",
-        shared_bytes=warps * (stages * slab + 640 + 64 * tiles) + 64 * tiles + 272,
+        shared_bytes=warps * stages * slab + beside,
         carveout=100,
         THREADS=32 * warps,
         MIN_BLOCKS=max(1, min(8, resident // (-(-warps // 4) * 4))),
