@@ -5,7 +5,15 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from mir_graph.models.fields import Count, Epsilon, Factor, Positions, Vocabulary, Width
+from mir_graph.models.fields import (
+    Count,
+    Epsilon,
+    Factor,
+    Positions,
+    Vocabulary,
+    Width,
+    without_nulls,
+)
 from mir_graph.models.quantization import Quantization, parse_quantization
 from mir_graph.models.rope import Rope, parse_rope
 from mir_graph.models.vision import Vision
@@ -134,9 +142,7 @@ class Family(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
-        """Null asks for the default, except where it has a meaning of its own."""
-        meaningful = ("sliding_window", "num_key_value_heads")
-        return {key: value for key, value in raw.items() if value is not None or key in meaningful}
+        return without_nulls(raw, kept=("sliding_window", "num_key_value_heads"))
 
     def features(self) -> dict[str, Any]:
         """The optional fields of DecoderConfig (biases, norms, experts) that this family sets."""

@@ -24,6 +24,11 @@ Factor = Annotated[Number, Field(ge=1e-6, le=1e6)]
 Epsilon = Annotated[Number, Field(ge=0, le=1)]
 
 
+def without_nulls(raw: Mapping[str, Any], kept: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Null asks for the default, except under the `kept` keys, where it has a meaning."""
+    return {key: value for key, value in raw.items() if value is not None or key in kept}
+
+
 def refuse_unless_neutral(
     raw: Mapping[str, Any], neutral: Mapping[str, tuple[object, ...]]
 ) -> None:

@@ -13,6 +13,7 @@ from mir_graph.files import data_folder
 from mir_graph.graph.graph import describe
 from mir_graph.models.config import DecoderConfig
 from mir_graph.models.families import parse_config, tower_of
+from mir_graph.models.fields import without_nulls
 from mir_graph.models.limits import Limits
 from mir_graph.models.stored import as_stored, text_only
 from mir_graph.models.typos import refuse_config_typos, refuse_unknown
@@ -52,10 +53,6 @@ class Source:
             raise UsageError(describe(error)) from None
 
 
-def _without_nulls(section: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in section.items() if value is not None}
-
-
 def read_request(path: Path) -> Source:
     raw = read_json(path)
     if raw.get("format") != FORMAT:
@@ -72,8 +69,8 @@ def read_request(path: Path) -> Source:
         refuse_unknown(limits := raw.get("limits"), Limits.model_fields)
         if isinstance(limits, dict):
             refuse_unknown(limits.get("split_kv"), SplitKV.model_fields)
-            raw["limits"] = _without_nulls(limits)
-        request = PlanRequest.model_validate(_without_nulls(raw))
+            raw["limits"] = without_nulls(limits)
+        request = PlanRequest.model_validate(without_nulls(raw))
         config = parse_config(request.config, str(path))
         refuse_config_typos(request.config, config)
     except GraphError as error:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from mir_graph.graph.graph import Tensor
 from mir_graph.graph.tensor import NUMPY_TYPES, HostArray
-from mir_graph.models.fields import Count, Factor, Integer, Number, Width
+from mir_graph.models.fields import Count, Factor, Integer, Number, Width, without_nulls
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -44,7 +44,7 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, raw: Any) -> Any:
-        return {k: v for k, v in raw.items() if v is not None} if isinstance(raw, dict) else raw
+        return without_nulls(raw) if isinstance(raw, dict) else raw
 
 
 class Processor(Settings):
