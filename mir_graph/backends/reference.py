@@ -248,7 +248,7 @@ class ReferenceRunner(Runner):
         launches = self.plan.regimes[regime].launches
         self.update(regime, [node for node, launch in enumerate(launches) if launch])
 
-    def update(self, regime: int, nodes: Iterable[int]) -> None:
+    def update(self, regime: int, nodes: Sequence[int]) -> None:
         self._regime = regime
         for node in nodes:
             self._nodes[node] = self._snapshot(regime, node)

@@ -70,9 +70,9 @@ def _lower(context: Context, group: Group) -> list[Launch]:
 
 
 def _number(launch: Launch) -> int:
-    """Among its op's nodes. A rebind cannot change a cluster, so those launches have their own."""
+    """Among its op's nodes."""
     span = bisect_left(_ROW_TOPS, launch.rows[0]) if launch.rows else 0
-    return 2 * (launch.stage + span) + bool(launch.kernel.cluster)
+    return launch.stage + span
 
 
 def _settled(context: Context, launch: Launch, when: int | Expr) -> Launch:
@@ -166,8 +166,7 @@ def _node_name(flow: Dataflow, key: Key, launch: Launch) -> str:
     written = [(name, use) for _, name, use in flow.ops[key[0]].tensors() if use is not Use.READ]
     results = [name for name, use in written if use is Use.RESULT]
     name = (results or [name for name, _ in written] or [launch.kernel.name])[0]
-    name += f".{key[2] // 2}" if key[2] > 1 else ""
-    return f"{name}.clustered" if launch.kernel.cluster else name
+    return f"{name}.{key[2]}" if key[2] else name
 
 
 def run_passes(graph: Graph, device: Device, options: PlanOptions) -> dict[str, Any]:

@@ -121,7 +121,7 @@ def test_another_token_range_marks_what_changes_and_keeps_the_choice(show):
         page.click(f"#regime-{after}")
         old, new = (
             {
-                node["name"].removesuffix(".clustered"): node
+                node["name"]: node
                 for node in inspect(block(), device="h100", at={"tokens": top}).data["nodes"]
             }
             for top in (int(re.findall(r"\d+", tabs[at])[-1]) for at in (before, after))

@@ -88,13 +88,12 @@ def test_the_tallest_tile_with_a_gate(backend):
     assert_close(run(g, backend, data), z / (1 + np.exp(-z)) * (data["x"] @ data["up"].T))
 
 
-def test_tiles_that_share_x_have_a_node_of_their_own(backend):
+def test_the_widest_tiles_share_x_in_pairs(backend):
     g, x, w, data = start(1096, w=(500, 1096))
     g.output("out", ops.linear(x, w["w"]))
     regimes = mg.plan(g, device="h100").regimes
     clusters = [[launch and launch.kernel.cluster for launch in r.launches] for r in regimes]
-    assert clusters == [[None, None]] * 8 + [[None, (1, 2)]] * 2
-    assert regimes[-1].launches[0] is None
+    assert clusters == [[None]] * 8 + [[(1, 2)]] * 2
     check_all_counts(g, backend, data, {"out": data["x"] @ data["w"].T})
 
 

@@ -16,7 +16,7 @@ class KernelChain:
         self._nodes, self._last = nodes, -1
         self._graph = check(cu.cuGraphCreate(0))
         context.release_with(self, cu.cuGraphDestroy, self._graph)
-        self.handles: list[Any] = []  # valid, for an executable too, while the chain lives
+        self.handles: dict[int, Any] = {}  # valid, for an executable too, while the chain lives
 
     def append(self, node: int, parameters: Any) -> None:
         handle = check(cu.cuGraphAddKernelNode(self._graph, None, 0, parameters))
@@ -25,8 +25,9 @@ class KernelChain:
             if all(each.edge == "programmatic" for each in self._nodes[self._last + 1 : node + 1]):
                 edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
                 edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-            check(cu.cuGraphAddDependencies(self._graph, self.handles[-1:], [handle], [edge], 1))
-        self.handles.append(handle)
+            before = self.handles[self._last]
+            check(cu.cuGraphAddDependencies(self._graph, [before], [handle], [edge], 1))
+        self.handles[node] = handle
         self._last = node
 
     def instantiate(self) -> Any:

@@ -7,8 +7,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from mir_graph.backends.base import Backend, Bound, Buffer, Runner, Shape, Sites
-from mir_graph.backends.cuda.chain import KernelChain
-from mir_graph.backends.cuda.driver import check, fail
+from mir_graph.backends.cuda.executables import Executables
 from mir_graph.backends.cuda.parameters import Parameters, size_of
 from mir_graph.backends.cuda.staging import Staging
 from mir_graph.backends.cuda.work_queue import WorkQueue
@@ -35,7 +34,7 @@ def _let_go(*held: object) -> None:
 
 
 class CudaRunner(Runner):
-    _chain: KernelChain  # made by `capture`
+    _graph: Executables  # made by `capture`
 
     def __init__(
         self,
@@ -53,14 +52,16 @@ class CudaRunner(Runner):
         for variant, launch in {launch.kernel: launch for launch in launches}.items():
             _check_signature(launch, functions[variant])
         self.parameters: list[Parameters] = []  # of each regime
-        self._executable: Any = None
         self._stand_ins: dict[int, list[Buffer]] = {}  # arrays that were set on single nodes
         queue.release_with(self, _let_go, bindings.buffers, self._stand_ins)
 
     def _pack(self, regime: int, launches: Sequence[Launch | None]) -> Parameters:
-        bindings = self.bindings
+        """For values outside the regime, as at its nearest end, where its grids are valid."""
+        bindings, span, values = self.bindings, self.plan.regimes[regime], self.bindings.values
+        if name := self.plan.regime_variable:
+            values = values | {name: min(max(values[name], span.low), span.high)}
         named = ChainMap[str, Any](bindings.buffers, self.internal[regime], bindings.messages)
-        return Parameters(launches, self._functions, bindings.values, named, self._staging)
+        return Parameters(launches, self._functions, values, named, self._staging)
 
     def _pack_one(self, regime: int, node: int) -> Parameters:
         return self._pack(regime, [self.plan.regimes[regime].launches[node]])
@@ -75,37 +76,22 @@ class CudaRunner(Runner):
         return self.parameters[regime].setter(sites)
 
     def capture(self, regime: int) -> None:
-        tables = [self.parameters[regime], *self.parameters]
-        self._chain = KernelChain(self.queue.context, self.plan.nodes)
-        for node in range(len(self.plan.nodes)):
-            versions = (table.nodes[node] for table in tables)
-            self._chain.append(node, next(each for each in versions if each is not None))
-        self._executable = self._chain.instantiate()
-        self.queue.context.release_with(self, cu.cuGraphExecDestroy, self._executable)
+        self._graph = Executables(self.queue.context, self.plan, self.parameters, regime)
 
-    def update(self, regime: int, nodes: Iterable[int]) -> None:
-        executable, handles = self._executable, self._chain.handles
-        parameters = self.parameters[regime].nodes
-        set_parameters = cu.cuGraphExecKernelNodeSetParams
-        for node in nodes:
-            if status := set_parameters(executable, handles[node], parameters[node])[0]:
-                raise fail(status, f" while rebinding {self.plan.nodes[node].name}")
+    def update(self, regime: int, nodes: Sequence[int]) -> None:
+        self._graph.update(regime, nodes)
 
     def enable(self, nodes: Iterable[int], enabled: bool) -> None:
-        executable, handles = self._executable, self._chain.handles
-        for node in nodes:
-            if status := cu.cuGraphNodeSetEnabled(executable, handles[node], enabled)[0]:
-                raise fail(status, f" while toggling {self.plan.nodes[node].name}")
+        self._graph.enable(nodes, enabled)
 
     def override(self, regime: int, node: int, grid: Shape, arguments: Mapping[str, Any]) -> None:
         parameters = self._pack_one(regime, node)
         for target, value in (*zip(AXES, grid, strict=True), *arguments.items()):
             parameters.set(0, target, value)
-        handle = self._chain.handles[node]
-        check(cu.cuGraphExecKernelNodeSetParams(self._executable, handle, parameters.nodes[0]))
+        self._graph.override(node, parameters)
         for buffer in self._stand_ins.get(node, ()):
             self.queue.hold(buffer)
         self._stand_ins[node] = [value for value in arguments.values() if isinstance(value, Buffer)]
 
     def launch(self) -> None:
-        check(cu.cuGraphLaunch(self._executable, self.queue.stream))
+        self._graph.launch(self.queue.stream)

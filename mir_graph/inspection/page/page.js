@@ -38,10 +38,8 @@ const regimeName = (view) =>
   [view.graph !== "graph" && `${view.graph} graph`, view.regime_variable && `${view.regime_variable} ${span(view.regime)}`]
     .filter(Boolean).join(", ");
 
-// A launch in clusters has a node of its own, in place of the plain one.
-const keyOf = (view, index) => view.names[index].replace(/\.clustered$/, "");
 for (const view of views) {
-  view.rowOf = new Map(view.rows.flatMap((row) => row.members.map((index) => [keyOf(view, index), row])));
+  view.rowOf = new Map(view.rows.flatMap((row) => row.members.map((index) => [view.names[index], row])));
 }
 // A node is named after a result, which in another view may be fused into another node.
 const chosenRow = ({ rowOf, rows }) => state.node === null ? null
@@ -73,7 +71,7 @@ function closeDetails() {
 function differences(view, row) {
   const { previous } = state;
   if (previous === null) return [];
-  const old = row.members.map((index) => previous.rowOf.get(keyOf(view, index))).find(Boolean);
+  const old = row.members.map((index) => previous.rowOf.get(view.names[index])).find(Boolean);
   if (!old) return [["node", "none", row.name]];
   if (old.kernel !== row.kernel) return [["kernel", old.kernel, row.kernel]];
   return Object.keys({ ...old.constants, ...row.constants })
@@ -180,7 +178,7 @@ function nodeList(view, { opens }) {
           node: true, repeated: row.repeat !== null, disabled: !row.enabled,
           lit: lit.get(row).length, changed: markOf(view, row),
         }),
-        click: choose({ node: row === chosen ? null : keyOf(view, row.index), buffer: null }),
+        click: choose({ node: row === chosen ? null : view.names[row.index], buffer: null }),
       },
         h("span", { class: "label" }, h("b", {}, row.name),
           markOf(view, row) && h("mark", {}, markOf(view, row)),
