@@ -95,16 +95,18 @@ template <int DIM, int STEPS> __device__ inline u32 query_pair(const bf16* row, 
   else return row[first] | (second < DIM ? u32(row[second]) << 16 : 0);
 }
 
+// The same, with the steps of a latent query numbered through its keys and then its values.
+__device__ inline u32 query_pair(const bf16* row, int step, int half) {
+  if (step < KEY_STEPS) return query_pair<KEY_DIM, KEY_STEPS>(row, step, half);
+  return query_pair<VALUE_DIM, VALUE_FRAGMENTS / 2>(row ? row + KEY_DIM : row, step - KEY_STEPS, half);
+}
+
 // Row lane / 4 + 8 * h of a warp's queries, or zeros for a null `row`.
 __device__ inline void load_query(u32 (&queries)[QUERY_STEPS][4], int h, const bf16* row) {
 #pragma unroll
   for (int step = 0; step < QUERY_STEPS; step++) {
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      queries[step][h + 2 * half] =
-          step < KEY_STEPS ? query_pair<KEY_DIM, KEY_STEPS>(row, step, half)
-                           : query_pair<VALUE_DIM, VALUE_FRAGMENTS / 2>(row ? row + KEY_DIM : row, step - KEY_STEPS, half);
-    }
+    for (int half = 0; half < 2; half++) queries[step][h + 2 * half] = query_pair(row, step, half);
   }
 }
 
@@ -167,34 +169,36 @@ __device__ inline void score_tokens(float (&scores)[SCORE_FRAGMENTS][4], const u
   if constexpr (DIM_WARPS > 1) sum_over_dims(scores);
 }
 
-// Adds weights * value for the 16 tokens from `token`.
-__device__ inline void gather_values(float (&sums)[VALUE_FRAGMENTS][4], const u32 (&weights)[4],
-                                     const Stage& stage, int token) {
+// Calls visit(fragment, low, high) with run number `run` of BYTES in the values of the 16 tokens from
+// `token`, as the right operands of their sums.
+template <int BYTES, class Visit>
+__device__ inline void for_value_fragments(const Stage& stage, int token, int run, Visit visit) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
-  for (int c = 0; c < WARP_VALUE_BYTES / 32; c++) {
+  for (int c = 0; c < BYTES / 32; c++) {
     u32 v[4];
-    load_matrices_transposed(v, stage.values[token + lane % 16] + dim_warp() * WARP_VALUE_BYTES + 32 * c + lane / 16 * 16);
+    load_matrices_transposed(v, stage.values[token + lane % 16] + run * BYTES + 32 * c + lane / 16 * 16);
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       if constexpr (FP8) {
-        mma(sums[4 * c + 2 * i], weights, even_fp8_pair(v[2 * i]), even_fp8_pair(v[2 * i + 1]));
-        mma(sums[4 * c + 2 * i + 1], weights, odd_fp8_pair(v[2 * i]), odd_fp8_pair(v[2 * i + 1]));
+        visit(4 * c + 2 * i, even_fp8_pair(v[2 * i]), even_fp8_pair(v[2 * i + 1]));
+        visit(4 * c + 2 * i + 1, odd_fp8_pair(v[2 * i]), odd_fp8_pair(v[2 * i + 1]));
       } else {
-        mma(sums[2 * c + i], weights, v[2 * i], v[2 * i + 1]);
+        visit(2 * c + i, v[2 * i], v[2 * i + 1]);
       }
     }
   }
 }
 
-// The same for the WARP_TOKENS tokens from `token`.
+// Adds weights * value for the WARP_TOKENS tokens from `token`.
 __device__ inline void gather_tokens(float (&sums)[VALUE_FRAGMENTS][4], const float (&weights)[SCORE_FRAGMENTS][4],
                                      const Stage& stage, int token) {
 #pragma unroll
   for (int f = 0; f < SCORE_FRAGMENTS; f += 2) {
     u32 narrowed[4];
     narrow_weights(narrowed, weights[f], weights[f + 1]);
-    gather_values(sums, narrowed, stage, token + 8 * f);
+    for_value_fragments<WARP_VALUE_BYTES>(stage, token + 8 * f, dim_warp(),
+                                          [&](int i, u32 low, u32 high) { mma(sums[i], narrowed, low, high); });
   }
 }
 

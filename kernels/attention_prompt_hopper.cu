@@ -203,17 +203,6 @@ __device__ inline void resume(RowSums& softmax, int h, const Partial& from) {
   }
 }
 
-// Neighbouring lanes trade halves of two fragments, so that each has one quad of every 16 dims.
-__device__ inline int own_quad(int i) { return 4 * i + threadIdx.x % 2 * 2 + threadIdx.x % 4 / 2; }
-
-__device__ inline float4 own_sums(const RowSums& softmax, int h, int i) {
-  const bool odd = threadIdx.x % 2;
-  const float *a = softmax.sums[2 * i] + 2 * h, *b = softmax.sums[2 * i + 1] + 2 * h;
-  const float x = __shfl_xor_sync(ALL_LANES, odd ? a[0] : b[0], 1);
-  const float y = __shfl_xor_sync(ALL_LANES, odd ? a[1] : b[1], 1);
-  return odd ? float4{x, y, b[0], b[1]} : float4{a[0], a[1], x, y};
-}
-
 // A warp finishes its own 16 rows, and draws its own ticket for those of a split tile.
 __device__ inline void finish_rows(const RowSums& softmax, const Results& results, bool all_run) {
   const Item& item = results.item;
@@ -230,14 +219,14 @@ __device__ inline void finish_rows(const RowSums& softmax, const Results& result
       for (int i = 0; i < VALUE_DIM / 16; i++) gates[i] = finished.gates_of(own_quad(i));
 #pragma unroll
       for (int i = 0; i < VALUE_DIM / 16; i++) {
-        result.sums = own_sums(softmax, h, i);
+        result.sums = own_sums(softmax.sums, h, i);
         finished.write_if(row < item.rows, own_quad(i), result, gates[i]);
       }
     } else {
       Mail* boxes = results.boxes(row) + item.part * Results::PART_BOXES;
 #pragma unroll
       for (int i = 0; i < VALUE_DIM / 16; i++) {
-        result.sums = own_sums(softmax, h, i);
+        result.sums = own_sums(softmax.sums, h, i);
         Mail(result).post_if(row < item.rows, boxes + own_quad(i));
       }
     }

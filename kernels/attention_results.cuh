@@ -5,7 +5,8 @@
 // Each partition of a split tile draws a ticket, and the one with the last joins them all.
 // It knows that the others are running and wait for nothing, so it can poll for their results with
 // no fence between. Mailboxes start and end as zeros, and no word is posted as zero. While all blocks
-// can run at once, the holders of the last few tickets may share a join.
+// can run at once, the holders of the last few tickets may share a join. Pooled tiles then draw none,
+// and go by the numbers of their partitions.
 //
 // This is the tail of a node that has one warp for each scheduler, so it avoids branches.
 //
@@ -73,6 +74,17 @@ struct Quad {
     }
   }
 };
+
+// Neighbouring lanes trade halves of two fragments, so that each has one quad of every 16 dims.
+__device__ inline int own_quad(int i) { return 4 * i + threadIdx.x % 2 * 2 + threadIdx.x % 4 / 2; }
+
+template <int FRAGMENTS> __device__ inline float4 own_sums(const float (&sums)[FRAGMENTS][4], int h, int i) {
+  const bool odd = threadIdx.x % 2;
+  const float *a = sums[2 * i] + 2 * h, *b = sums[2 * i + 1] + 2 * h;
+  const float x = __shfl_xor_sync(ALL_LANES, odd ? a[0] : b[0], 1);
+  const float y = __shfl_xor_sync(ALL_LANES, odd ? a[1] : b[1], 1);
+  return odd ? float4{x, y, b[0], b[1]} : float4{a[0], a[1], x, y};
+}
 
 // A Quad in 16 bytes. Each word has the top of one sum, divided by the total, then a one, and then
 // a byte of the peak that goes with a total of one.
@@ -191,27 +203,33 @@ struct Results {
 
   // One thread draws for the rows from `first_row`, a multiple of 16. The last ticket wraps to zero.
   __device__ u32 draw_ticket(int first_row) const {
-    return atomicInc(tickets + ((item.first_partial * KV_SLICES + slice) * ROWS + first_row) / 16, item.parts - 1);
+    return atomicInc(tickets + (item.first_partial * KV_SLICES + slice) * ceil_div(ROWS, 16) + first_row / 16, item.parts - 1);
   }
 
-  // Joins `rows` rows from `first_row`, as number `thread` of TEAM threads. At a time, a thread
-  // takes up to MOST_QUADS quads of AT_ONCE partitions. Where even MOST_ROWS have too few quads for
-  // the team, adjacent lanes share out a quad's partitions.
+  // Joins `rows` rows from `first_row`. Where even MOST_ROWS have too few quads for the team, adjacent
+  // lanes share out a quad's partitions.
   template <int TEAM, int MOST_ROWS, int MOST_QUADS, int AT_ONCE>
   __device__ void join(int first_row, int rows, int thread) const {
     constexpr int ALL = MOST_ROWS * QUADS, LANES = 4 * ALL <= TEAM ? 4 : 2 * ALL <= TEAM ? 2 : 1;
+    join_quads<TEAM, LANES, ALL, MOST_QUADS, AT_ONCE>(first_row, 0, rows * QUADS, thread);
+  }
+
+  // Joins up to ALL quads, from `begin` to `end` as counted from `first_row`, as number `thread` of TEAM
+  // threads. At a time, LANES of them take up to MOST_QUADS quads, of AT_ONCE partitions each.
+  template <int TEAM, int LANES, int ALL, int MOST_QUADS, int AT_ONCE>
+  __device__ void join_quads(int first_row, int begin, int end, int thread) const {
     constexpr int STRIDE = TEAM / LANES, EACH = ceil_div(ALL, STRIDE) < MOST_QUADS ? ceil_div(ALL, STRIDE) : MOST_QUADS;
     const int share = u32(thread) % LANES;
 #pragma unroll 1
-    for (int base = 0; base < (ALL > EACH * STRIDE ? rows * QUADS : 1); base += EACH * STRIDE) {
+    for (int base = begin; base < (ALL > EACH * STRIDE ? end : begin + 1); base += EACH * STRIDE) {
       const auto index = [&](int e) -> u32 { return base + e * STRIDE + u32(thread) / LANES; };
-      const auto is_own = [&](int e) { return index(e) < rows * QUADS; };
+      const auto is_own = [&](int e) { return index(e) < end; };
       OutputRow finished[EACH];
       Packed<4> gate[EACH];
       Quad results[EACH];
 #pragma unroll
       for (int e = 0; e < EACH; e++) {
-        finished[e] = output(first_row + min(index(e) / QUADS, rows - 1));
+        finished[e] = output(first_row + min(index(e), end - 1) / QUADS);
         gate[e] = finished[e].gates_of(index(e) % QUADS);
       }
 #pragma unroll 1

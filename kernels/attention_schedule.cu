@@ -2,12 +2,12 @@
 // window. One block. Sequence s owns query tokens [query_starts[s], query_starts[s + 1]), or token
 // s alone without `query_starts`, and row table_rows[s] of the page table, or row s.
 //
-// Sequences of up to FEW_QUERIES get decode tiles, in `schedule`. Tiles of WIDE_ROWS go in any
+// Sequences of up to FEW_QUERIES get decode tiles of ROWS, in `schedule`. Tiles of WIDE_ROWS go in any
 // `wide_schedule`: those of the other sequences or, if SHARES, those of the prefixes of at least
 // `shared_tokens` that sequences have in common. Their decode tiles then start after the prefix.
 //
 // With SEES_AHEAD, a tile also reads the `ahead[token]` tokens after its last query.
-constexpr int ROWS = 16, SCHEDULED = true;
+constexpr int SCHEDULED = true;
 #include "attention_prefixes.cuh"
 #include "attention_work.cuh"
 

@@ -37,27 +37,35 @@ struct ScoreScale {
   }
 };
 
+// Turns scores into weights, for a row that LANES lanes share, and moves its peak and this lane's share of
+// its total along. The lane's scores are pair `h` of each four. The result must scale the row's sums
+// before these weights are added. Rounding is spelled out, so that all kernels get the same bits.
+template <int LANES, int COUNT>
+__device__ inline float weigh_scores(float (&scores)[COUNT][4], int h, float scale, float& peak, float& total) {
+  float top = MINUS_INFINITY;
+#pragma unroll
+  for (int f = 0; f < COUNT; f++) top = fmaxf(top, fmaxf(scores[f][2 * h], scores[f][2 * h + 1]));
+  top = fmaxf(peak, scale * warp_reduce<LANES>(top, Max()));
+  const float base = finite(top), shrink = power_of_two(peak - base);
+  peak = top;
+#pragma unroll
+  for (int f = 0; f < COUNT; f++) {
+    float &a = scores[f][2 * h], &b = scores[f][2 * h + 1];
+    a = power_of_two(fmaf(a, scale, -base));
+    b = power_of_two(fmaf(b, scale, -base));
+    total = f ? total + (a + b) : fmaf(total, shrink, a + b);
+  }
+  return shrink;
+}
+
 // A warp's 16 rows. A lane has a share of row lane / 4 + 8 * h, for h of 0 and 1: the largest score
 // in base 2, the total of 2^(score - peak), and the values summed with those weights.
 template <int FRAGMENTS> struct OnlineSoftmax {
   float sums[FRAGMENTS][4] = {};
   float peak[2] = {MINUS_INFINITY, MINUS_INFINITY}, total[2] = {};
 
-  // Turns a row's scores into weights. The result must `rescale` its sums before these are added.
   template <int COUNT> __device__ float weigh_row(int h, float (&scores)[COUNT][4], float scale) {
-    float top = MINUS_INFINITY;
-#pragma unroll
-    for (int f = 0; f < COUNT; f++) top = fmaxf(top, fmaxf(scores[f][2 * h], scores[f][2 * h + 1]));
-    top = fmaxf(peak[h], scale * warp_reduce<4>(top, Max()));
-    const float base = finite(top), shrink = power_of_two(peak[h] - base);
-    peak[h] = top, total[h] *= shrink;
-#pragma unroll
-    for (int f = 0; f < COUNT; f++) {
-      float &a = scores[f][2 * h], &b = scores[f][2 * h + 1];
-      a = power_of_two(a * scale - base), b = power_of_two(b * scale - base);
-      total[h] += a + b;
-    }
-    return shrink;
+    return weigh_scores<4>(scores, h, scale, peak[h], total[h]);
   }
 
   __device__ void rescale(int h, float shrink) {

@@ -131,6 +131,40 @@ def test_many_partitions_share_their_join(backend, queries):
     assert_close(out, exact(query, keys, values, 128**-0.5, sinks=sinks), STEPS)
 
 
+@pytest.mark.parametrize(
+    ("group", "key_dim", "value_dim", "dtype", "window", "split"),
+    [
+        (8, 128, 128, "bf16", None, None),
+        (3, 512, 512, "fp8", 300, None),
+        (4, 64, 384, "bf16", None, DIRECT),
+        (11, 72, 512, "bf16", None, None),
+        (2, 256, 256, "fp8", None, ops.SplitKV(partition_tokens=20, threshold_tokens=1)),
+        (8, 512, 512, "bf16", None, None),
+    ],
+)
+def test_one_query_at_any_length(backend, group, key_dim, value_dim, dtype, window, split):
+    query, sinks = normal(0, 1, 2 * group, key_dim), normal(3, 2 * group, dtype="float32")
+    keys = normal(1, 5000, 2, key_dim, dtype=dtype)
+    values = normal(2, 5000, 2, value_dim, dtype=dtype)
+    data = paged([(keys, values)], 16, 313) | {"query": query, "sinks": sinks}
+    g = mg.Graph()
+    operands = g.input("query", query.shape), *declare(g, data, dtype)
+    options = {"window": window, "split": split, "soft_cap": 3.0}
+    tensors = {
+        "lengths": g.input("lengths", (1,), "int32"),
+        "sinks": g.weight("sinks", sinks.shape, "float32"),
+    }
+    g.output("out", ops.batched_attention(*operands, **tensors, **options))
+    with executor(g, backend, data) as runner:
+        for length in (0, 1, 33, 65, 150, 300, 700, 1500, 5000):
+            poison(runner)
+            runner.write("lengths", [length])
+            runner.launch()
+            seen = keys[:length], values[:length]
+            wanted = exact(query, *seen, key_dim**-0.5, window, sinks, cap=3)
+            assert_close(runner.read("out"), wanted, STEPS)
+
+
 def test_fp8_scales_and_subnormals(backend):
     query, keys = normal(0, 1, 2, 32), normal(1, 40, 1, 32, dtype="fp8")
     values = normal(2, 40, 1, 32, scale=0.005, dtype="fp8")
@@ -146,13 +180,25 @@ def test_a_soft_cap_bounds_scores_but_neither_sinks_nor_masks(backend, queries):
     assert_close(out, exact(query, keys, values, 0.125, 70, sinks, cap=2), STEPS)
 
 
-@pytest.mark.parametrize(("dtype", "window"), [("bf16", None), ("fp8", 150)])
-def test_invariance_gives_a_query_the_same_bits_in_any_step(gpu_backend, dtype, window):
-    query, keys, values = (
-        normal(0, 700, 6, 128),
-        *(normal(s, 700, 2, 128, dtype=dtype) for s in (1, 2)),
-    )
-    data = paged([(keys, values)], 16, 44)
+@pytest.mark.parametrize(
+    ("group", "dim", "dtype", "window", "cap"),
+    [
+        (3, 128, "bf16", None, None),
+        (3, 128, "fp8", 150, None),
+        (10, 128, "bf16", 150, 3.0),
+        (4, 64, "bf16", None, None),
+        (2, 256, "bf16", 300, None),
+        (2, 256, "fp8", None, None),
+        (8, 512, "bf16", None, None),
+        (8, 512, "fp8", None, None),
+    ],
+)
+def test_invariance_gives_a_query_the_same_bits_in_any_step(
+    gpu_backend, group, dim, dtype, window, cap
+):
+    query, sinks = normal(0, 700, 2 * group, dim), normal(3, 2 * group, dtype="float32")
+    keys, values = (normal(s, 700, 2, dim, dtype=dtype) for s in (1, 2))
+    data = paged([(keys, values)], 16, 44) | {"sinks": sinks}
 
     def attend(runs, ragged):
         """Each run of positions is a sequence of the step."""
@@ -162,16 +208,17 @@ def test_invariance_gives_a_query_the_same_bits_in_any_step(gpu_backend, dtype, 
             described["query_starts"] = np.cumsum([0, *(end - start for start, end in runs)])
         g = mg.Graph()
         tensors = {name: g.input(name, (len(ids),), "int32") for name, ids in described.items()}
-        operands = g.input("query", (len(rows), 6, 128)), *declare(g, data, dtype)
-        g.output("out", ops.batched_attention(*operands, **tensors, window=window))
+        operands = g.input("query", (len(rows), 2 * group, dim)), *declare(g, data, dtype)
+        tensors["sinks"] = g.weight("sinks", sinks.shape, "float32")
+        g.output("out", ops.batched_attention(*operands, **tensors, window=window, soft_cap=cap))
         plan = make_plan(g, local_device(0), PlanOptions(invariant=True))
         return rows, run(plan, gpu_backend, data | described | {"query": query[rows]})
 
     _, whole = attend([(0, 700)], ragged=True)
-    assert_close(whole[-9:], exact(query[-9:], keys, values, 128**-0.5, window), STEPS)
+    assert_close(whole[-9:], exact(query[-9:], keys, values, dim**-0.5, window, sinks, cap), STEPS)
     for rows, out in (
         attend([(333, 600), (5, 8), (699, 700)], ragged=True),
-        attend([(0, 1), (277, 278), (699, 700)], ragged=False),
+        attend([(n, n + 1) for n in range(0, 700, 3)], ragged=False),
     ):
         assert_same_bits(out, whole[rows])
 
@@ -359,10 +406,11 @@ def test_shared_prefixes_give_what_reading_each_sequence_gives(backend, group, d
         (1, 6, "fp8", False, 1),
     ],
 )
+@pytest.mark.parametrize("lengths", [[1, 64, 65, 127, 129, 192, 193, 700], [321]], ids=len)
 def test_attention_takes_in_the_rope_and_store_before_it(
-    backend, group, dim, dtype, normed, window
+    backend, group, dim, dtype, normed, window, lengths
 ):
-    lengths = np.array([1, 64, 65, 127, 129, 192, 193, 700])
+    lengths = np.array(lengths)
     past = [
         tuple(normal(seed + n, n - 1, 2, dim, dtype=dtype) for seed in (0, 999)) for n in lengths
     ]
@@ -408,19 +456,24 @@ def test_attention_takes_in_the_rope_and_store_before_it(
 
 
 @pytest.mark.parametrize("appended", [True, False], ids=["in attention", "in rope"])
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_slices_norms_partial_rope_and_a_gate_add_no_node(backend, appended, interleaved):
-    lengths, dim = np.array([1, 70, 300]), 64
+@pytest.mark.parametrize(
+    ("interleaved", "lengths", "dim"),
+    [(False, [1, 70, 300], 64), (True, [1, 70, 300], 64), (False, [300], 256), (False, [20], 256)],
+)
+def test_slices_norms_partial_rope_and_a_gate_add_no_node(
+    backend, appended, interleaved, lengths, dim
+):
+    lengths, count = np.array(lengths), len(lengths)
     past = [tuple(normal(seed + n, n - 1, 2, dim) for seed in (0, 999)) for n in lengths]
     data = paged(past, 16, 19)
-    slots = data["table"][np.arange(3), (lengths - 1) // 16] * 16 + (lengths - 1) % 16
+    slots = data["table"][np.arange(count), (lengths - 1) // 16] * 16 + (lengths - 1) % 16
     integers = {"lengths": lengths, "positions": lengths - 1, "slots": slots}
-    rows = {"q_and_gate": normal(1, 3, 6, 2 * dim), "kv": normal(2, 3, 4 * dim + 2)}
+    rows = {"q_and_gate": normal(1, count, 6, 2 * dim), "kv": normal(2, count, 4 * dim + 2)}
     data |= integers | rows | {"gain": normal(3, dim) / 4, "speeds": 0.9 ** np.arange(12)}
 
     def build(apart):
         g = mg.Graph()
-        t = {name: g.input(name, (3,), "int32") for name in integers}
+        t = {name: g.input(name, (count,), "int32") for name in integers}
         both, kv = (g.input(name, array.shape) for name, array in rows.items())
         cut = [ops.slice(both, 0, dim), ops.slice(both, dim, 2 * dim)]
         cut += [ops.slice(kv, start, start + 2 * dim, heads=2) for start in (1, 2 * dim + 2)]

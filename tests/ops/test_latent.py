@@ -77,6 +77,7 @@ GLM, DEEPSEEK = Layer(20, 512, 192, 64, 256), Layer(16, 512, 128, 64, 128)
 CASES = {
     "one": (GLM, [(700, 1)]),
     "batch": (GLM, [(length, 1) for length in (1, 16, 33, 129, 130, 300, 513, 760)]),
+    "halves": (Layer(20, 512, 8, 64, 8), [(length, 1) for length in range(70, 134)]),
     "prompts": (GLM, [(45, 45), (200, 1), (600, 19)]),
     "fp8": (Layer(40, 512, 128, 64, 128, "fp8"), [(40 * n + 1, 1) for n in range(8)]),
     "sixteen heads": (DEEPSEEK, [(300, 1), (17, 1)]),

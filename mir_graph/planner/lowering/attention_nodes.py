@@ -4,8 +4,10 @@ Decode tiles have 16 query rows, and wide tiles more. A ragged batch gets a node
 a sequence's count of queries decides which takes it. A decode batch gets a node of wide tiles too,
 which runs only while sequences share a prefix.
 
-An invariant plan has only wide tiles, which are never split and meet keys in tiles at fixed
-positions. A query's sums then take the same order in any step.
+Where each sequence has one query and values are wide, as latents are, pooled tiles replace both.
+
+An invariant plan has only wide tiles, or pooled ones that match them. They are never split, and
+meet keys in tiles at fixed positions. A query's sums then take the same order in any step.
 """
 
 import math
@@ -35,6 +37,7 @@ from mir_graph.planner.lowering.attention_tiles import (
     WarpgroupLayout,
     WarpLayout,
     partial_bytes,
+    pooled_layout,
     prompt_layout,
     warp_layout,
 )
@@ -56,11 +59,12 @@ def _on_mma(
         }
     tuning = context.options.tuned(AttentionTuning)
     streamed_from = tuning.attention_kept_tokens if kind.alone else 0
+    is_small = kind.decodes and layout.shared_bytes <= tuning.attention_ring_bytes
     key_dim, value_dim = t.key_pages.dim(3), t.value_pages.dim(3)
     variant = kernel(
         "paged_attention",
         shared_bytes=layout.shared_bytes,
-        carveout=context.tuning.one_token_carveout if kind.alone and kind.decodes else 100,
+        carveout=context.tuning.one_token_carveout if kind.alone and is_small else 100,
         KEY_DIM=key_dim,
         VALUE_DIM=value_dim,
         LATENT=op.latent,
@@ -70,13 +74,14 @@ def _on_mma(
         DIM_WARPS=layout.dim_warps,
         WARP_TOKENS=layout.warp_tokens,
         STAGES=layout.stages,
-        MIN_BLOCKS=2 if kind.decodes else 1,
+        POOLED=kind.pooled,
+        MIN_BLOCKS=2 if kind.decodes and layout.warps <= 4 else 1,
         EARLY=kind.batched and t.appended,
         ONE_QUERY=kind.one_query and kind.decodes,
         ALIGNED_TOKENS=layout.tokens if context.options.invariant else 1,
         FUSED_ROPE=fused_rope,
         MULTIPROCESSORS=context.device.multiprocessors,
-        STREAMED_FROM=streamed_from if kind.streams else INT32_MAX,
+        STREAMED_FROM=streamed_from if kind.decodes else INT32_MAX,
         **constants,
         **head_constants,
     )
@@ -161,7 +166,7 @@ def _node(kind: TileKind, listed: str | None = None) -> Launch:
         scratch[f"@handovers{kind.group.anchor}"] = heads * head_bytes
     if policy.budget > 1:
         counters["@mailboxes"] = policy.budget * kind.mail_bytes
-        counters["@tickets"] = 4 * policy.budget * kind.slices * (kind.layout.rows // 16)
+        counters["@tickets"] = 4 * policy.budget * kind.slices * math.ceil(kind.layout.rows / 16)
     arguments = launch.arguments | {
         "key_scale": real(op.key_scale),
         "value_scale": real(op.value_scale),
@@ -187,6 +192,24 @@ def _node(kind: TileKind, listed: str | None = None) -> Launch:
     return replace(launch, arguments=arguments, reason=reason, scratch=scratch, counters=counters)
 
 
+def _pooled(decode: TileKind, wide: TileKind) -> TileKind | None:
+    """Pooled tiles in place of both kinds, where they are quicker and have a layout."""
+    context, t = decode.context, decode.t
+    tuning, invariant = context.options.tuned(AttentionTuning), context.options.invariant
+    dims, element = (t.key_pages.dim(3), t.value_pages.dim(3)), ITEM_BYTES[t.key_pages.dtype]
+    least_dim = tuning.pooled_alone_dim if decode.alone else tuning.pooled_dim
+    if not decode.one_query or decode.ahead or not (invariant or dims[1] >= least_dim):
+        return None
+    # Small tiles spread a few sequences over more SMs, and large ones read the pages less often.
+    many = context.most(t.query.rows) >= tuning.pooled_whole_sequences
+    whole = many or context.member(decode.group, KVScatter) is not None
+    most_rows = 8 if not whole else 32 if decode.op.latent else 16
+    query = min(decode.per_kv_head, most_rows), t.query.dim(2)
+    like = wide.layout if invariant else None
+    layout = pooled_layout(context, dims, element, query, like, decode.alone)
+    return replace(decode, layout=layout) if layout else None
+
+
 def choose(context: Context, group: Group) -> list[Launch]:
     op, t = context.anchor(group, Attention)
     tuning = context.options.tuned(AttentionTuning)
@@ -202,8 +225,10 @@ def choose(context: Context, group: Group) -> list[Launch]:
     invariant = context.options.invariant
     if not decode.batched:
         return [_node(wide if has_prompts or invariant else decode)]
-    many = decode.one_query and most >= tuning.latent_wide_sequences
-    if invariant or (op.latent and many and per_kv_head > decode.layout.rows):
+    if pooled := _pooled(decode, wide):
+        lister = schedule(pooled)
+        return [lister, _node(pooled, *lister.scratch)]
+    if invariant:
         lister = schedule(replace(decode, most_queries=0), wide)
         _, listed = lister.scratch
         return [lister, _node(wide, listed)]

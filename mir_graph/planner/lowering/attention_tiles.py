@@ -7,17 +7,24 @@ from typing import NamedTuple
 from mir_graph.planner.context import Context
 
 PANEL_DIMS = 64
+_DECODE_WARPS = 4
+_BANK_PADDING, _BIAS_BYTES = 16, 4  # of a row of keys or values in a stage, and of its token
 
 
 @dataclass(frozen=True)
 class AttentionTuning:
     attention_ring_bytes: int = 112 * 1024  # two blocks fit an SM
     attention_partition_tokens: int = 128  # the smallest partition of a decode tile
-    attention_warps: int = 4
     attention_kept_tokens: int = 1024  # below which one sequence's pages stay in L2
     attention_blocks_per_sm: float = 2.0  # for a decode batch; otherwise one
-    latent_ring_bytes: int = 176 * 1024  # one block an SM
-    latent_wide_sequences: int = 8  # from which a batch reads its latents once for 32 heads
+    latent_ring_bytes: int = 176 * 1024  # of a wide tile
+    pooled_dim: int = 512  # of values, from which one query's warps pool their scores
+    pooled_alone_dim: int = 256  # the same for a step of one token
+    pooled_warps: int = 8
+    pooled_tokens: int = 32
+    pooled_ring_bytes: int = 176 * 1024  # one block an SM
+    pooled_whole_sequences: int = 4  # from which a tile takes more than 8 query heads
+    invariant_tokens: int = 64  # in a tile, for heads of 64 and 128 in an invariant plan
     prompt_partition_tokens: int = 256
     prompt_threshold_tokens: int = 512  # from which a prompt's attention splits
     prompt_step_rows: int = 64  # a step that cannot have more query rows has no wide tiles
@@ -25,7 +32,10 @@ class AttentionTuning:
 
 
 class WarpLayout(NamedTuple):
-    """A tile on mma.sync, where each warp takes 16 rows, `warp_tokens` tokens and some dims."""
+    """A tile on mma.sync, where each warp takes 16 rows, `warp_tokens` tokens and some dims.
+
+    In a pooled tile, each warp takes all `pooled_rows`.
+    """
 
     row_warps: int
     token_warps: int
@@ -33,10 +43,11 @@ class WarpLayout(NamedTuple):
     warp_tokens: int
     stages: int
     shared_bytes: int
+    pooled_rows: int = 0
 
     @property
     def rows(self) -> int:
-        return 16 * self.row_warps
+        return self.pooled_rows or 16 * self.row_warps
 
     @property
     def tokens(self) -> int:
@@ -97,6 +108,11 @@ def partial_bytes(value_dim: int) -> int:
     return sums_bytes(value_dim) + 16
 
 
+def _stage_bytes(dims: tuple[int, int], element: int, tokens: int, dim_warps: int) -> int:
+    row_bytes = [_round_up(dim * element, 32 * dim_warps) + _BANK_PADDING for dim in dims]
+    return tokens * (sum(row_bytes) + _BIAS_BYTES)
+
+
 def warp_layout(
     context: Context,
     dims: tuple[int, int],
@@ -113,9 +129,9 @@ def warp_layout(
     dim_warps = 1 if widest <= 128 else 2 if widest <= 256 else 4
     ring_bytes, most_stages = tuning.attention_ring_bytes, 2 if prompts else 4
     if not prompts:
-        row_warps, token_warps = 1, tuning.attention_warps // dim_warps
+        row_warps, token_warps = 1, _DECODE_WARPS // dim_warps
         warp_tokens = 32 if widest <= 64 or element == 1 else 16
-    elif latent:  # these tiles decode too, where one has room for more of the heads
+    elif latent:
         row_warps, token_warps, warp_tokens = 2, 1, 32
         ring_bytes, most_stages = tuning.latent_ring_bytes, 4
     elif widest <= 256:
@@ -123,9 +139,7 @@ def warp_layout(
         row_warps, warp_tokens = (8, 64) if widest <= 128 else (4, 32)
     else:
         row_warps, token_warps, warp_tokens = 2, 1, 16
-    bank_padding, bias = 16, 4
-    row_bytes = [_round_up(dim * element, 32 * dim_warps) + bank_padding for dim in dims]
-    stage_bytes = token_warps * warp_tokens * (sum(row_bytes) + bias)
+    stage_bytes = _stage_bytes(dims, element, token_warps * warp_tokens, dim_warps)
     # Warps that share a head trade their scores through static shared memory.
     traded = 4 * 16 * warp_tokens * row_warps * token_warps * dim_warps if dim_warps > 1 else 0
     room = min(ring_bytes, context.device.shared_bytes - 1024) - beside - traded
@@ -135,11 +149,48 @@ def warp_layout(
     return WarpLayout(row_warps, token_warps, dim_warps, warp_tokens, stages, shared)
 
 
+def pooled_layout(
+    context: Context,
+    dims: tuple[int, int],
+    element: int,
+    query: tuple[int, int],
+    like: WarpLayout | WarpgroupLayout | None,
+    alone: bool,
+) -> WarpLayout | None:
+    """For a tile of `query` rows and dims, unless its warps cannot share out these values.
+
+    It takes every sum in the same order as a wide tile that it is to be `like`.
+    """
+    tuning, (rows, query_dim) = context.options.tuned(AttentionTuning), query
+    if like:
+        tokens, dim_warps = like.tokens, like.dim_warps if isinstance(like, WarpLayout) else 1
+    else:
+        tokens, dim_warps = tuning.pooled_tokens, tuning.pooled_warps * 16 // tuning.pooled_tokens
+    warps = tokens // 16 * dim_warps
+    if warps < _DECODE_WARPS or dims[1] * element % (32 * warps) or query_dim % 8:
+        return None
+    stage_bytes = _stage_bytes(dims, element, tokens, dim_warps)
+    query_bytes = rows * (2 * query_dim + _BANK_PADDING)
+    score_bytes, weight_bytes = 4 * dim_warps * (tokens + 4), 4 * (tokens + 8)  # static, for a row
+    beside = query_bytes + _round_up(rows, 8) * (score_bytes + weight_bytes)
+    shares_sm = alone or warps == _DECODE_WARPS  # with the kernel before, or with a second block
+    is_small = shares_sm and 2 * stage_bytes + beside <= tuning.attention_ring_bytes
+    ring_bytes = tuning.attention_ring_bytes if is_small else tuning.pooled_ring_bytes
+    room = min(ring_bytes, context.device.shared_bytes - 1024) - beside
+    if (stages := min(5, room // stage_bytes)) < 1:
+        return None
+    shared = stages * stage_bytes + query_bytes
+    return WarpLayout(1, tokens // 16, dim_warps, 16, stages, shared, _round_up(rows, 8))
+
+
 def prompt_layout(
     context: Context, dims: tuple[int, int], element: int, latent: bool
 ) -> WarpLayout | WarpgroupLayout:
     dim, widens = dims[0], element == 1  # widening FP8 takes registers and a stage's room
     if context.device.wgmma and dims[1] == dim and not latent:
+        if context.options.invariant and dim in (64, 128):  # what a pooled tile can match
+            tokens = context.options.tuned(AttentionTuning).invariant_tokens
+            return WarpgroupLayout(dim, 2, tokens, stages=4, holds_queries=not widens)
         if dim == 64:
             return WarpgroupLayout(dim, 2, tokens=128, stages=4, holds_queries=True)
         if dim in (80, 96, 128):

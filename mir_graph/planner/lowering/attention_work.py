@@ -80,13 +80,12 @@ class TileKind:
 
     @property
     def decodes(self) -> bool:
-        return self.layout.rows == 16
+        """Whether the tiles are those of a decode step, which reads each token about once."""
+        return self.pooled or self.layout.rows == 16
 
     @property
-    def streams(self) -> bool:
-        """Whether the tiles are those of a decode step, which reads each token about once."""
-        whole = self.one_query and self.per_kv_head <= self.layout.rows
-        return self.decodes or (self.op.latent and whole)
+    def pooled(self) -> bool:
+        return isinstance(self.layout, WarpLayout) and self.layout.pooled_rows > 0
 
     @property
     def alone(self) -> bool:
@@ -103,8 +102,10 @@ class TileKind:
             return SplitPolicy(1, INT32_MAX, 1)
         per_sm = 1.0
         partition, threshold = tuning.prompt_partition_tokens, tuning.prompt_threshold_tokens
-        if self.streams:
-            per_sm = 1.0 if self.alone or not self.decodes else tuning.attention_blocks_per_sm
+        if self.pooled:  # whose join costs less than a second pass
+            partition, threshold = self.layout.tokens, self.layout.tokens + 1
+        elif self.decodes:
+            per_sm = 1.0 if self.alone else tuning.attention_blocks_per_sm
             # What fits the ring comes before the wait, and is quicker to run through than to join.
             partition = max(tuning.attention_partition_tokens, self.layout.tokens)
             threshold = max(self.layout.stages * self.layout.tokens, partition) + 1
@@ -166,6 +167,7 @@ def schedule(decode: TileKind, wide: TileKind | None = None) -> Launch:
     variant = kernel(
         "attention_schedule",
         THREADS=256,
+        ROWS=decode.layout.rows,
         GROUP=decode.per_kv_head,
         PAGE_SLOTS=t.key_pages.dim(1),
         FEW_QUERIES=decode.most_queries,
