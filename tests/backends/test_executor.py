@@ -92,6 +92,31 @@ def test_the_rebind_example_through_single_nodes(backend):
                 runner.set_node(attention, **arguments)
 
 
+def test_rebinds_and_set_nodes_outlast_regimes_that_use_other_nodes(backend):
+    graph, rng = mg.Graph(), np.random.default_rng(0)
+    x = graph.input("x", [graph.variable("tokens", 1, 64), 256])
+    normed = ops.rms_norm(x, graph.weight("gain", [256]))
+    graph.output("y", ops.linear(normed, graph.weight("w", [256, 256])))
+    graph.output("capped", ops.soft_cap(graph.input("a", [1, 8]), 64.0))
+    data = {"x": rng.normal(size=(64, 256)), "gain": np.ones(256), "w": np.eye(256)}
+    data["a"] = np.zeros((1, 8))
+    with executor(graph, backend, data) as runner:
+        assert len({tuple(map(bool, each.launches)) for each in runner.plan.regimes}) > 1
+        for step, tokens in enumerate([1, 64, 2, 64, 2, 64, 2]):
+            if step < 3:
+                value = 1 + step
+                runner.rebind(a=array_of(backend, np.full((1, 8), value)))
+            elif step == 4:  # both regimes have seen the last rebind
+                value = 4
+                runner.set_node(*runner.nodes("soft_cap"), x=array_of(backend, np.full((1, 8), 4)))
+            runner.launch(tokens=tokens)
+            np.testing.assert_allclose(runner.read("capped").astype(float), value, rtol=0.01)
+            rows = data["x"][:tokens]
+            wanted = rows / np.sqrt((rows**2).mean(1, keepdims=True))
+            np.testing.assert_allclose(runner.read("y").astype(float), wanted, rtol=0.02)
+        assert runner.stats.captures == 1
+
+
 def test_replay_equals_eager_when_one_thing_changes_at_a_time(backend):
     changes = [{}, {"local_start": 1}, {"page_start": 1}, {"token_count": 2}, {"local_start": 0}]
     changes += [{"scale": 3.0}, {"query": array_of(backend, [[[0.5, -1]]])}, {"token_count": 1}]
