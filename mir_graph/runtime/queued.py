@@ -26,6 +26,7 @@ class Step:
     feeds: list[Feed] = field(default_factory=list)
     due: list[Due] = field(default_factory=list)
     total: int = 0
+    kept_seats: int = 0  # for the answers that get what room the prompts leave
     begun: set[Hashable] = field(default_factory=set)  # the first new prefix of each prompt
     results: list[tuple[OutputLease, int]] = field(default_factory=list)  # and the rows of each
     top: OutputLease | None = None

@@ -14,6 +14,10 @@ from mir_graph.runtime.spans import span_end
 from mir_graph.runtime.speculation import Speculation
 from mir_graph.runtime.track import Loan, Track
 
+# A token costs a launch that is full of prompts more than it costs a batch of answers. So of more
+# answers than this, only the oldest go before prompts: one for each job that lacks a seat.
+_FEW_ANSWERS = 16
+
 
 class Scheduler:
     """Call it during a turn of `handle`, but for `abandon`."""
@@ -59,25 +63,30 @@ class Scheduler:
         return None
 
     def _plan(self, engine: Engine, admitting: bool) -> Step:
-        step, limits = Step(), engine.limits
-        feeds, due = step.feeds, step.due
+        step, most = Step(), engine.limits.max_batch
+        answering: list[tuple[Job, Track]] = []
         behind: list[tuple[Job, Track]] = []
         for job, track in self._running.items():
             if track.loan is not job.loan:
                 self._borrow(engine, job, track)
-            past, row = track.computed, len(feeds)
-            if len(track.tokens) - past > 1:
+            if len(track.tokens) - track.computed > 1:
                 behind.append((job, track))
-            elif past < job.last_position and row < limits.max_batch:
-                feeds.append((track, past, track.tokens[past:] or FEED_BACK))
-                due.append(Due(job, track, job.loan, past + 1, track.choice.version, row, row))
-        step.total = len(feeds)
+            elif track.computed < job.last_position and len(answering) < most:
+                answering.append((job, track))
+        first = len(answering)
+        if first > _FEW_ANSWERS:
+            unseated = first + len(behind) + len(self._waiting) - most
+            first = min(first, max(0, unseated))
+        _add_answers(step, answering[:first])
+        step.kept_seats = len(answering) - first
         for job, track in behind:
             if _has_room(engine, step):
                 self._resume(engine, job, track)
                 _add_chunk(engine, step, job, track)
         if admitting and self._waiting and _has_room(engine, step):
             self._admit(engine, step)
+        room = max(0, engine.limits.max_step_tokens - step.total)
+        _add_answers(step, answering[first : first + room])
         return step
 
     def _admit(self, engine: Engine, step: Step) -> None:
@@ -209,7 +218,17 @@ class Scheduler:
 
 def _has_room(engine: Engine, step: Step) -> bool:
     limits = engine.limits
-    return len(step.feeds) < limits.max_batch and step.total < limits.max_step_tokens
+    seats = len(step.feeds) + step.kept_seats
+    return seats < limits.max_batch and step.total < limits.max_step_tokens
+
+
+def _add_answers(step: Step, answering: list[tuple[Job, Track]]) -> None:
+    feeds, due = step.feeds, step.due
+    for row, (job, track) in enumerate(answering, len(feeds)):
+        past = track.computed
+        feeds.append((track, past, track.tokens[past:] or FEED_BACK))
+        due.append(Due(job, track, job.loan, past + 1, track.choice.version, row, row))
+    step.total += len(answering)
 
 
 def _pages_wanted(job: Job, track: Track) -> int:

@@ -85,6 +85,23 @@ def test_prompts_fill_the_steps_that_answers_leave_room_in(load):
     assert model.stats.steps <= fed // 32 + 4
 
 
+@pytest.mark.parametrize("seats", [6, 8])
+@on_reference
+def test_many_answers_wait_for_the_prompts_that_have_seats(load, monkeypatch, seats):
+    monkeypatch.setattr(scheduler, "_FEW_ANSWERS", 2)
+    model, judge = load(max_batch=seats, max_step_tokens=16), Judge(load)
+    prompts = [[n] * (20 + n) for n in range(8)]
+    stream = list(model.generate(prompts, max_tokens=20, ignore_eos=True, top_log_probs=TOP))
+    order = [new.index for new in stream]
+    before_last_seated = order[: order.index(seats - 1)]
+    assert before_last_seated.count(2) <= 2
+    # The oldest go on where a prompt waits for their seats.
+    assert (before_last_seated.count(0) >= 7) == (seats < len(prompts))
+    for index, answer in by_prompt(stream).items():
+        assert len(answer) == 20
+        judge.check(prompts[index], answer)
+
+
 @pytest.mark.parametrize("own", [True, False])
 @on_reference
 def test_a_request_is_set_aside_when_the_pool_runs_short(load, own):
