@@ -15,7 +15,8 @@ from mir_graph.runtime.jobs import Acceptance, Job
 from mir_graph.runtime.queued import Due, Step
 from mir_graph.runtime.track import Track
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 16, 256  # plain steps before drafts are tried again. They double
+# Plain steps before drafts are tried again. A try costs about one step.
+_FIRST_PAUSE, _PAUSE_GROWTH, _LONGEST_PAUSE = 16, 4, 256
 _LEAST_GAIN = 1.02
 
 
@@ -68,7 +69,8 @@ class Speculation:
         return dict(sorted(drafts.items(), key=lambda pair: -pair[1]))
 
     def _rest(self, running: Mapping[Job, Track]) -> None:
-        self._paused, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+        self._paused = self._pause
+        self._pause = min(_PAUSE_GROWTH * self._pause, _LONGEST_PAUSE)
         for job in running:
             job.acceptance.doubt()
 
