@@ -47,6 +47,17 @@ struct State {
   u64 needed;  // the count or mass still to find among the keys with that prefix
 };
 
+// In lane `i`, the word of a row's bitmap that covers the warp's tokens `token_at(i)`.
+__device__ inline u32 warp_word(const u32* bitmaps, int row, int vocab) {
+  const int words = ceil_div(vocab, 32);
+  return bitmaps[size_t(row) * words + min(token_at(threadIdx.x % PER_THREAD) / 32, words - 1)];
+}
+
+// The bit of `token_at(i)`. The whole warp calls it.
+__device__ inline bool bit_of(u32 word, int i, int vocab) {
+  return (__shfl_sync(~0u, word, i) >> (threadIdx.x % 32) & 1) && token_at(i) < vocab;
+}
+
 // Adds a sequence's penalties, biases and bans to this block's logits.
 __device__ inline void add_offsets(float (&values)[PER_THREAD], const Offsets& own, History history,
                                    int length, int vocab) {
@@ -139,20 +150,19 @@ extern "C" __global__ __launch_bounds__(THREADS, PER_THREAD > 8 ? 3 : 4) void sa
   load_logits(raw, logits, vocab);
 #pragma unroll
   for (int i = 0; i < PER_THREAD; i++) values[i] = raw[i];
-  const auto bit = [&](const u32* bitmaps, int index, int token) {
-    return token < vocab && bitmaps[size_t(index) * ceil_div(vocab, 32) + token / 32] >> token % 32 & 1;
-  };
   if (own.penalty != 1.f) {
+    const u32 word = warp_word(seen, s, vocab);
 #pragma unroll
     for (int i = 0; i < PER_THREAD; i++)
-      if (bit(seen, s, token_at(i))) values[i] = tame(raw[i] > 0 ? raw[i] / own.penalty : raw[i] * own.penalty);
+      if (bit_of(word, i, vocab)) values[i] = tame(raw[i] > 0 ? raw[i] / own.penalty : raw[i] * own.penalty);
   }
   if (offsets && (own.flags & OFFSET))
     add_offsets(values, offsets[row], History(slot_tokens, page_table, table_width, row), lengths[s], vocab);
   if (own.flags & MASKED) {
+    const u32 word = warp_word(allowed, row, vocab);
 #pragma unroll
     for (int i = 0; i < PER_THREAD; i++)
-      if (!bit(allowed, row, token_at(i))) values[i] = MINUS_INFINITY;
+      if (!bit_of(word, i, vocab)) values[i] = MINUS_INFINITY;
   }
 
   Part part{};

@@ -215,9 +215,17 @@ class Backend(ABC):
     def write(self, buffer: Buffer, array: HostArray) -> None:
         """Copies a contiguous array of the buffer's size, in stream order."""
 
-    def write_rows(self, buffer: Buffer, rows: Sequence[bytes]) -> None:
-        """As `write`, from each row's own bytes."""
+    def write_rows(self, buffer: Buffer, rows: Sequence[bytes], after: Event | None = None) -> None:
+        """As `write`, from each row's own bytes. It may overtake the work queued since `after`."""
         self.write(buffer, np.frombuffer(b"".join(rows), np.uint8))
+
+    def pinned(self, shape: Shape, dtype: DType) -> HostArray:
+        """Host memory for `write_pinned`."""
+        return np.empty(shape, numpy_type(dtype))
+
+    def write_pinned(self, buffer: Buffer, array: HostArray, after: Event | None = None) -> None:
+        """As `write_rows`, from `pinned` memory that must not change until the copy has run."""
+        self.write(buffer, array)
 
     @abstractmethod
     def read(self, buffer: Buffer, ready: Event | None = None) -> HostArray:

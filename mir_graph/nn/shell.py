@@ -17,6 +17,7 @@ from mir_graph.ops.step import BeginStep, SeenTokens
 LONGEST_STEP = 64
 # Step variables that are 1 while some sequence of the step needs that stage of the sampler.
 SAMPLER_STAGES = "any_penalty", "any_random", "any_top_k", "any_top_p"
+SKIPS_SAMPLER = "skips_sampler"  # is 1 for a step whose tokens a later graph draws
 HEAD_INPUT = "normed"  # in the graph for chunks: the rows of `hidden` whose logits are wanted
 
 _BEGUN = "ids positions slots state_rows lengths query_starts output_rows sample_rows count"
@@ -58,6 +59,7 @@ class Shell:
         if not chunks:
             self.shared_tokens = graph.variable("shared_tokens", 0, limits.max_context)
         self._sampling = sampling = _SamplingStage(graph, limits)
+        self._skips_sampler = graph.variable(SKIPS_SAMPLER, 0, 1)
         self.hidden_rows = graph.variable("hidden_rows", 0, most)  # all of them, or none
 
         rows, windowed = limits.state_rows, layout.window is not None
@@ -149,7 +151,8 @@ class Shell:
 
     def finish(self, hidden: Tensor, logits: Tensor) -> Graph:
         """Samples from `logits`, and declares the outputs."""
-        drawn = self._sampling.sample(logits, self._sample_rows, self.state_rows, self.lengths)
+        picks = self._sample_rows, self.state_rows, self.lengths
+        drawn = self._sampling.sample(logits, *picks, skipped=self._skips_sampler)
         for name, tensor in {"hidden": hidden, "logits": logits, **drawn}.items():
             self.graph.output(name, tensor)
         return self.graph
@@ -166,7 +169,12 @@ class _SamplingStage:
         self.last_tokens = graph.input("last_tokens", [self._rows, 2], "int32")
 
     def sample(
-        self, logits: Tensor, logit_rows: Tensor | None, state_rows: Tensor, lengths: Tensor
+        self,
+        logits: Tensor,
+        logit_rows: Tensor | None,
+        state_rows: Tensor,
+        lengths: Tensor,
+        skipped: int | Expr = 0,
     ) -> dict[str, Tensor]:
         """Without `logit_rows` a sequence has several rows, and none is kept as its last."""
         graph, rows = self._graph, self._rows
@@ -192,6 +200,7 @@ class _SamplingStage:
             any_random=self._stages["any_random"],
             any_top_k=self._stages["any_top_k"],
             any_top_p=self._stages["any_top_p"],
+            skipped=skipped,
         )
         return dict(zip(("sampled", "log_probs", "sampled_log_probs"), results, strict=True))
 
@@ -201,8 +210,10 @@ def sampler_graph(limits: Limits, vocab: int) -> Graph:
     graph = Graph()
     sequences = graph.variable("sequences", 1, limits.max_batch)
     logits = graph.input("logits", [graph.variable("outputs", 1, 2**31 - 1), vocab], "float32")
-    picks = (graph.input(n, [sequences], "int32") for n in ("logit_rows", "state_rows", "lengths"))
-    for name, tensor in _SamplingStage(graph, limits).sample(logits, *picks).items():
+    names = "logit_rows", "state_rows", "lengths"
+    logit_rows, state_rows, lengths = (graph.input(name, [sequences], "int32") for name in names)
+    drawn = _SamplingStage(graph, limits).sample(logits, logit_rows, state_rows, lengths)
+    for name, tensor in drawn.items():
         graph.output(name, tensor)
     return graph
 
@@ -224,9 +235,12 @@ def accepting_graph(limits: Limits, vocab: int) -> Graph:
     graph = Graph()
     tokens = graph.variable("tokens", 1, limits.checked_tokens)
     rounds, relay = _rounds(graph, limits), _relay(graph, limits)
-    picks = apply(DraftRows, ("state_rows", "lengths"), rounds=rounds, relay=relay, tokens=tokens)
+    state_rows, lengths = apply(
+        DraftRows, ("state_rows", "lengths"), rounds=rounds, relay=relay, tokens=tokens
+    )
     stage = _SamplingStage(graph, limits)
-    drawn = stage.sample(graph.input("logits", [tokens, vocab], "float32"), None, *picks)
+    logits = graph.input("logits", [tokens, vocab], "float32")
+    drawn = stage.sample(logits, None, state_rows, lengths)
     (accepted,) = apply(
         AcceptDrafts,
         rounds=rounds,

@@ -145,6 +145,7 @@ class Sample(Op):
     any_random: Int = 0
     any_top_k: Int = 0
     any_top_p: Int = 0
+    skipped: Int = 0  # 1 leaves the results to a later launch. No stage may be needed then
 
     def shapes(self, t: Operands) -> Shapes:
         self.expect(t, "logits", "float32", (None, None))
@@ -171,7 +172,7 @@ class Sample(Op):
         }
 
     def run(self, a: Operands) -> None:
-        for s in range(len(a.out)):
+        for s in range(0 if a.skipped else len(a.out)):
             row = s if a.state_rows is None else a.state_rows[s]
             settings = _GREEDY if a.settings is None else a.settings[row].view(SETTINGS)[0]
             values = raw = tame(a.logits[s if a.logit_rows is None else a.logit_rows[s]])

@@ -252,7 +252,7 @@ class Engine:
             if length > longest:
                 longest = length
         table_entries = self.holdings.grow(growing, [*feeds, *busy]) if growing else []
-        batch = Batch(feeds, ids, len(ids) > len(feeds))
+        batch = Batch(feeds, ids, len(ids) > len(feeds), not every_position)
         for provider in self._providers:
             provider.prepare(batch)
         # Before the launch, so that `withdraw` knows how far the device may have got.
@@ -261,6 +261,8 @@ class Engine:
             track.tokens += tokens[len(track.tokens) - past :]
 
         self._submit(batch, records + batch.ids + table_entries, longest, every_position, outputs)
+        if batch.samples_later:
+            self.sampler.follow(batch, outputs)
         if filling:
             self.holdings.filled(filling)
 
@@ -269,12 +271,13 @@ class Engine:
         codes: Mapping[Track, list[int]],
         offset: int,
         ends: Mapping[Track, int],
-        every_position: bool,
+        has_drafts: bool,
         outputs: Mapping[str, Buffer],
     ) -> None:
         """Feeds each track its `codes` from `offset` past the length that the relay has for it.
 
-        The host knows only that it stays within `ends`, and `confirm`s its tokens later.
+        The host knows only that it stays within `ends`, and `confirm`s its tokens later. A step
+        that `has_drafts` gives every token's logits, and leaves sampling to `Sampler.accept`.
         """
         spans = [(t, t.computed, FEED_BACK * (ends[t] - t.computed)) for t in codes]
         growing = [span for span in spans if ends[span[0]] > span[0].writable]
@@ -284,14 +287,14 @@ class Engine:
             records += (track.row, relayed_length(offset), len(ids))
             ids += own
         feeds = [(track, track.computed, own) for track, own in codes.items()]
-        batch = Batch(feeds, ids, len(ids) > len(feeds))
+        batch = Batch(feeds, ids, len(ids) > len(feeds), samples_later=has_drafts)
         try:
             table_entries = self.holdings.grow(growing, spans) if growing else []
             self.holdings.may_reach(ends)
             for provider in self._providers:
                 provider.prepare(batch)
             message = records + batch.ids + table_entries
-            self._submit(batch, message, max(ends.values()), every_position, outputs)
+            self._submit(batch, message, max(ends.values()), has_drafts, outputs)
         except PoolExhaustedError:
             raise
         except BaseException:

@@ -1,20 +1,24 @@
 """Keeps each sequence's settings and masks on the device, and runs the sampler apart from a
 step: again under new ones, or over drafts."""
 
+from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 
 import numpy as np
 
-from mir_graph.backends.base import Backend, Buffer
+from mir_graph.backends.base import Backend, Buffer, Event
 from mir_graph.backends.instance import Instance
 from mir_graph.graph.graph import Graph
 from mir_graph.nn.limits import Limits
-from mir_graph.nn.shell import SAMPLER_STAGES, accepting_graph, sampler_graph
+from mir_graph.nn.shell import SAMPLER_STAGES, SKIPS_SAMPLER, accepting_graph, sampler_graph
 from mir_graph.planner.plan import Plan, make_plan
+from mir_graph.runtime.masks import MaskTable
 from mir_graph.runtime.outputs import OutputLease, OutputPool
 from mir_graph.runtime.step_inputs import Batch, Provider, RowTable
 from mir_graph.runtime.track import Track
+
+_LATE_BYTES = 128 << 10  # of new masks, which would delay a step by more than a second launch
 
 
 @cache
@@ -23,7 +27,7 @@ def _switches(stages: int) -> tuple[str, ...]:
 
 
 class Sampler(Provider):
-    switches = SAMPLER_STAGES
+    switches = (*SAMPLER_STAGES, SKIPS_SAMPLER)
 
     def __init__(
         self,
@@ -36,24 +40,44 @@ class Sampler(Provider):
         self._backend, self._limits = backend, limits
         self._vocab, self._options = step.tensors["logits"].width, step.options
         self._buffers, self._eager = buffers, eager
-        self._tables = [RowTable(backend, buffers[n]) for n in ("settings", "allowed", "offsets")]
+        settings, offsets = (RowTable(backend, buffers[name]) for name in ("settings", "offsets"))
+        self.masks = MaskTable(backend, buffers["allowed"])
+        self._tables = settings, self.masks, offsets
         self._alone: tuple[Instance, OutputPool] | None = None
         self._accepting: tuple[Instance, OutputPool] | None = None
         self._rounds = backend.allocate((limits.max_batch, 3), "int32")  # see ops/drafts.py
         self._rounds_held: list[int] = []
         self._checked_tokens = 0
+        self._before_step = backend.event()
 
     def prepare(self, batch: Batch) -> None:
         stages = 0
         for track, _, _ in batch.feeds:
             choice = track.choice
             if choice.sent != choice.version:
-                self._send([track for track, _, _ in batch.feeds])
+                tracks = [track for track, _, _ in batch.feeds]
+                if batch.may_sample_later and self._has_many_new_masks(tracks):
+                    self._before_step.record()
+                    batch.samples_later = True
+                    break
+                self._send(tracks)
             stages |= choice.stages
-        if stages:
+        if batch.samples_later:
+            batch.switches += (SKIPS_SAMPLER,)
+        elif stages:
             batch.switches += _switches(stages)
 
-    def _send(self, tracks: Sequence[Track]) -> None:
+    def _has_many_new_masks(self, tracks: Sequence[Track]) -> bool:
+        size = 0
+        for track in tracks:
+            choice = track.choice
+            if choice.mask is not None and choice.sent != choice.version:
+                size += len(choice.mask)
+                if size >= _LATE_BYTES:
+                    return True
+        return False
+
+    def _send(self, tracks: Sequence[Track], after: Event | None = None) -> None:
         changed = [track for track in tracks if track.choice.sent != track.choice.version]
         settings, allowed, offsets = self._tables
         for track in changed:
@@ -66,17 +90,42 @@ class Sampler(Provider):
                 if own_offsets is not None:
                     offsets.update(track.row, own_offsets)
         for table in self._tables:
-            table.send()
+            table.send(after)
         for track in changed:
             track.choice.settings_sent, track.choice.sent = True, track.choice.version
+
+    def follow(self, batch: Batch, outputs: Mapping[str, Buffer]) -> None:
+        """Sends the masks of a launch while it runs, and then draws its tokens."""
+        rows = {track: row for row, (track, _, _) in enumerate(batch.feeds)}
+        drawn = {name: outputs[name] for name in ("sampled", "log_probs", "sampled_log_probs")}
+        self._sample_rows(outputs["logits"], rows, drawn, self._before_step)
+        self.masks.mirror()
 
     def again(self, logits: Buffer, rows: Mapping[Track, int]) -> OutputLease:
         """Samples each track's next token anew, from its row of the logits of its latest step.
 
         So a step can be queued before the masks for it are known.
         """
-        instance, outputs = self._alone = self._alone or self._planned(sampler_graph)
-        self._send(list(rows))
+        lease = self._apart()[1].lease(len(rows))
+        self._sample_rows(logits, rows, lease.buffers)
+        lease.ready.record()
+        return lease
+
+    def _apart(self) -> tuple[Instance, OutputPool]:
+        self._alone = self._alone or self._planned(sampler_graph)
+        return self._alone
+
+    def _sample_rows(
+        self,
+        logits: Buffer,
+        rows: Mapping[Track, int],
+        drawn: Mapping[str, Buffer],
+        after: Event | None = None,
+    ) -> None:
+        # Its tables are zeroed in stream order as it is made, which no write may overtake.
+        after = after if self._alone else None
+        instance, _ = self._apart()
+        self._send(list(rows), after)
         picks = {
             "logit_rows": list(rows.values()),
             "state_rows": [track.row for track in rows],
@@ -84,9 +133,9 @@ class Sampler(Provider):
         }
         for name, column in picks.items():
             target = instance.bindings.buffers[name].rows(0, len(rows))
-            self._backend.write(target, np.array(column, np.int32))
+            self._backend.write_rows(target, [array("i", column).tobytes()], after)
         sizes = {"sequences": len(rows), "outputs": logits.shape[0]}
-        return _sample(instance, outputs.lease(len(rows)), logits, rows, sizes)
+        _sample(instance, drawn, logits, rows, sizes)
 
     def release_outputs(self) -> None:
         for instance, outputs in filter(None, (self._alone, self._accepting)):
@@ -113,7 +162,10 @@ class Sampler(Provider):
         """Samples at every position of the step that just fed those drafts, and counts them."""
         instance, outputs = self._accepting = self._accepting or self._planned(accepting_graph)
         sizes = {"sequences": len(tracks), "tokens": self._checked_tokens}
-        return _sample(instance, outputs.lease(self._limits.checked_tokens), logits, tracks, sizes)
+        lease = outputs.lease(self._limits.checked_tokens)
+        _sample(instance, lease.buffers, logits, tracks, sizes)
+        lease.ready.record()
+        return lease
 
     def instance_of(self, graph: Graph) -> Instance:
         """A graph that works on the model's tables."""
@@ -132,14 +184,12 @@ class Sampler(Provider):
 
 def _sample(
     instance: Instance,
-    lease: OutputLease,
+    outputs: Mapping[str, Buffer],
     logits: Buffer,
     tracks: Collection[Track],
     sizes: Mapping[str, int],
-) -> OutputLease:
+) -> None:
     on = {name for track in tracks for name in _switches(track.choice.stages)}
     switches = {name: int(name in on) for name in SAMPLER_STAGES}
-    instance.bindings.update({**sizes, **switches, "logits": logits, **lease.buffers})
+    instance.bindings.update({**sizes, **switches, "logits": logits, **outputs})
     instance.launch()
-    lease.ready.record()
-    return lease

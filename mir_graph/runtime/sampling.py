@@ -8,7 +8,6 @@ import numbers
 import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ MOST_BANS = 64
 MOST_BIASES = MOST_OFFSETS - MOST_BANS
 _WORDS = np.dtype(np.int32), np.dtype(np.uint32)
 _LIKE_A_MASK = 32  # more zeros and ones than this are not meant as ids
+_NONE_ALLOWED = "no token is allowed; pass None to allow all"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +89,7 @@ def check_sampling(sampling: object, vocab: int) -> None:
 
 
 GREEDY = Sampling()
+Bitmap = bytes | memoryview  # a bit for each token. A view is of a row that its sequence rewrites
 
 
 class Choice:
@@ -96,12 +97,12 @@ class Choice:
 
     def __init__(self, sampling: Sampling = GREEDY) -> None:
         self.sampling = sampling
-        self.mask: bytes | None = None  # a bit for each token
+        self.mask: Bitmap | None = None
         self.version, self.sent = 0, -1
         self.settings_sent = False  # so that a new mask costs no more than its bytes
         self.stages = 0  # a bit for each of SAMPLER_STAGES that it needs, once it is sent
         self._own_seed = secrets.randbits(64)  # used while the settings give none
-        self._allowed: bytes | None = None  # the owner's mask, which a stream may narrow
+        self._allowed: Bitmap | None = None  # the owner's mask, which a stream may narrow
         self._prompt_length = 0
         # A stream's own limits, which go when it lets go of the sequence.
         self._guided: bytes | None = None
@@ -110,7 +111,7 @@ class Choice:
 
     def forked(self) -> Choice:
         twin = Choice(self.sampling)
-        twin.allow(self._allowed)
+        twin.allow(self._allowed and bytes(self._allowed))
         twin.end_prompt(self._prompt_length)
         return twin
 
@@ -118,6 +119,7 @@ class Choice:
         """For a draft model, which guesses best if it draws with the same random numbers."""
         twin = copy.copy(self)
         twin.sent, twin.settings_sent = -1, False
+        twin.mask = self.mask and bytes(self.mask)
         return twin
 
     def _settings_changed(self) -> None:
@@ -132,10 +134,17 @@ class Choice:
     def allow(self, bitmap: bytes | None) -> None:
         self._set_masks(bitmap, self._guided)
 
+    def allow_in_place(self, bitmap: memoryview) -> None:
+        """As `allow` while no stream guides it, for a row that was just written."""
+        if self.mask is None:
+            self.settings_sent = False
+        self.version += 1
+        self.mask = self._allowed = bitmap
+
     def guide(self, bitmap: bytes | None) -> None:
         self._set_masks(self._allowed, bitmap)
 
-    def _set_masks(self, allowed: bytes | None, guided: bytes | None) -> None:
+    def _set_masks(self, allowed: Bitmap | None, guided: bytes | None) -> None:
         mask = allowed or guided
         if allowed and guided:
             both = np.frombuffer(allowed, np.uint32) & np.frombuffer(guided, np.uint32)
@@ -146,7 +155,7 @@ class Choice:
             mask = both.tobytes()
         if (mask is None) != (self.mask is None):
             self._settings_changed()
-        self.version += mask != self.mask
+        self.version += mask is not self.mask and mask != self.mask
         self.mask, self._allowed, self._guided = mask, allowed, guided
 
     def ban(self, tokens: Collection[int], until: int) -> None:
@@ -237,30 +246,23 @@ def pack_allowed(tokens: Any, vocab: int) -> bytes:
             f"allowed tokens are a list of ids or a mask of {vocab} booleans, not "
             f"{'a mask of ' if is_binary else ''}{given.dtype}{list(given.shape)}"
         )
-    return _allowing_some(np.packbits(mask, bitorder="little").tobytes(), vocab)
+    if not mask.any():
+        raise UsageError(_NONE_ALLOWED)
+    return np.packbits(mask, bitorder="little").tobytes()
 
 
-def checked_bitmask(bitmask: Any, vocab: int) -> bytes:
-    """A copy of a packed row, in which bit `t % 32` of word `t // 32` allows token `t`."""
+def checked_bitmask(bitmask: Any, vocab: int) -> HostArray:
+    """A packed row, in which bit `t % 32` of word `t // 32` allows token `t`."""
     given = bitmask if type(bitmask) is np.ndarray else _on_host("bitmask", bitmask)
-    words = len(_no_token(vocab)) // 4
-    if given.dtype not in _WORDS or given.shape not in ((words,), (1, words)):
+    whole, rest = divmod(vocab, 32)
+    words = whole + (rest > 0)
+    if given.dtype not in _WORDS or (given.shape != (words,) and given.shape != (1, words)):
         raise UsageError(
             f"a bitmask for the model's {vocab} tokens is int32[{words}], not "
             f"{given.dtype}{list(given.shape)}: make it with vocab_size={vocab}"
         )
-    return _allowing_some(given.tobytes(), vocab)
-
-
-@cache
-def _no_token(vocab: int) -> bytes:
-    return bytes(4 * bitmap_words(vocab))
-
-
-def _allowing_some(bitmap: bytes, vocab: int) -> bytes:
-    if vocab % 32:
-        last = int.from_bytes(bitmap[-4:], "little") % (1 << (vocab % 32))
-        bitmap = bitmap[:-4] + last.to_bytes(4, "little")
-    if bitmap == _no_token(vocab):
-        raise UsageError("no token is allowed; pass None to allow all")
-    return bitmap
+    if not (whole and given.item(0)):
+        in_last_word = given.item(-1) % (1 << rest)
+        if not (in_last_word or np.count_nonzero(given[..., :whole])):
+            raise UsageError(_NONE_ALLOWED)
+    return given

@@ -74,11 +74,13 @@ class Sequence:
         if tokens is not None and bitmask is not None:
             raise UsageError("allow takes tokens or a bitmask, not both")
         with self._handle.lock:
-            vocab = self._handle.engine().vocab
-            bitmap = None if tokens is None else pack_allowed(tokens, vocab)
-            if bitmask is not None:
-                bitmap = checked_bitmask(bitmask, vocab)
-            self._open_track().choice.allow(bitmap)
+            engine = self._handle.engine()
+            if bitmask is None:
+                bitmap = None if tokens is None else pack_allowed(tokens, engine.vocab)
+                self._open_track().choice.allow(bitmap)
+            else:
+                words = checked_bitmask(bitmask, engine.vocab)
+                engine.sampler.masks.allow(self._open_track(), words)
 
     def tokens(self) -> list[int]:
         """Its ids. It waits for queued steps if some were fed on the device."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from mir_graph.backends.base import Backend, Buffer
+from mir_graph.backends.base import Backend, Buffer, Event
 from mir_graph.backends.instance import Instance
 from mir_graph.runtime.track import Feed, Track
 
@@ -19,6 +19,8 @@ class Batch:
     feeds: list[Feed]
     ids: list[int]  # the tokens of all feeds, as the graph embeds them
     chunks: bool  # it needs the graph for chunks
+    may_sample_later: bool = False  # it leaves one row of logits for each feed, of known length
+    samples_later: bool = False  # so its own sampler is skipped
     switches: tuple[str, ...] = ()  # the step variables that are 1 for it
 
 
@@ -50,22 +52,29 @@ class RowTable:
 
     def __init__(self, backend: Backend, buffer: Buffer) -> None:
         self._backend, self._buffer = backend, buffer
+        self._rows: list[bytes | memoryview]
         self._rows = [bytes(buffer.nbytes // buffer.shape[0])] * buffer.shape[0]
         self._changed: set[int] = set()
 
-    def update(self, row: int, data: bytes) -> None:
-        if data != self._rows[row]:
-            assert len(data) == len(self._rows[row])
+    def update(self, row: int, data: bytes | memoryview) -> None:
+        """A view may have been written since it was sent, and so always counts as a change."""
+        held = self._rows[row]
+        if type(data) is not bytes or type(held) is not bytes or data != held:
+            assert len(data) == len(held)
             self._changed.add(row)
             self._rows[row] = data
 
-    def send(self) -> None:
+    def send(self, after: Event | None = None) -> None:
+        """`after` is as for `Backend.write_rows`."""
         if not self._changed:
             return
         rows, size = sorted(self._changed), len(self._rows[0])
         gaps = [(a, b) for a, b in pairwise(rows) if (b - a - 1) * size > _GAP_BYTES]
         firsts, lasts = [rows[0], *(b for _, b in gaps)], [*(a for a, _ in gaps), rows[-1]]
         for first, last in zip(firsts, lasts, strict=True):
-            target = self._buffer.rows(first, last + 1)
-            self._backend.write_rows(target, self._rows[first : last + 1])
+            self._write(first, last + 1, after)
         self._changed.clear()
+
+    def _write(self, start: int, stop: int, after: Event | None) -> None:
+        rows = list(map(bytes, self._rows[start:stop]))
+        self._backend.write_rows(self._buffer.rows(start, stop), rows, after)

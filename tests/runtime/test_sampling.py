@@ -1,8 +1,12 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import mir_graph as mg
+from mir_graph.runtime import sampler
+from tests.harness import stalled
 from tests.tiny import tiny_weights, write_tiny
 
 
@@ -143,6 +147,64 @@ def test_a_steps_bitmasks_go_up_in_one_copy(load, monkeypatch):
     ]:
         with pytest.raises(mg.UsageError, match=message):
             sequences[0].allow(bitmask=bitmask)
+
+
+@pytest.mark.parametrize(
+    "sampling", [mg.Sampling(), mg.Sampling(temperature=1, top_p=0.9, repetition_penalty=2, seed=1)]
+)
+def test_masks_that_go_up_beside_their_step_give_the_same_draws(load, monkeypatch, sampling):
+    def draws(late_bytes):
+        monkeypatch.setattr(sampler, "_LATE_BYTES", late_bytes)
+        model, rng, outputs = load("qwen2", max_step_tokens=8), np.random.default_rng(0), []
+        sequences = [model.sequence(sampling) for _ in range(4)]
+        inputs = {sequence: [3, 4, 5] for sequence in sequences}  # which take two launches
+        for _ in range(6):  # all are queued before any is read
+            for sequence in sequences[1:]:
+                sequence.allow(rng.choice(model.vocab_size, 5, replace=False))
+            outputs.append(model.step(inputs))
+            inputs = dict.fromkeys(sequences)
+        drawn = [(out.tokens, out.log_probs, out.sampled_log_probs) for out in outputs]
+        return np.array(drawn), model.stats.captures
+
+    (early, captures), (late, more_captures) = draws(1 << 30), draws(1)
+    np.testing.assert_array_equal(late, early)
+    assert more_captures == captures + 1
+
+
+def test_masks_in_pinned_rows_are_snapshots(load, monkeypatch):
+    monkeypatch.setattr(sampler, "_LATE_BYTES", 80)  # two masks
+    model, row = load("qwen2"), np.zeros(10, np.int32)
+    a, b, c = sequences = [model.sequence() for _ in range(3)]
+
+    def allow_only(*tokens):
+        for sequence, token in zip(sequences, tokens, strict=False):
+            row.view(np.uint32)[token // 32] = 1 << token % 32
+            sequence.allow(bitmask=row)
+            row[:] = 0
+
+    def step(*stepping):
+        return model.step({sequence: [3] for sequence in stepping or sequences}).tokens
+
+    for tokens in ([1, 2, 3], [40, 31, 300], [41, 0, 64]):
+        allow_only(*tokens)
+        assert step().numpy().tolist() == tokens
+    assert isinstance(a._track.choice.mask, memoryview)
+    with pytest.raises(mg.UsageError, match="no token"):
+        a.allow(bitmask=row)
+    fork = a.fork()
+    allow_only(7, 8)
+    b.allow([8])  # equal to its row, which the device has not seen
+    assert step(a, fork, b, c).numpy().tolist() == [7, 41, 8, 64]
+    allow_only(9)
+    assert [new.token for new in model.generate([5], sequences=a, max_tokens=2)] == [9, 9]
+
+    queued = [step() for _ in range(4)]
+    queued.clear()  # so that no output is allocated during the stall
+    with stalled(model._handle.engine().backend) if model.backend == "cuda" else nullcontext():
+        for token in range(10, 14):
+            allow_only(token, token + 50, token + 100)
+            queued.append(step())
+    assert np.array(queued).tolist() == [[t, t + 50, t + 100] for t in range(10, 14)]
 
 
 @pytest.mark.parametrize(

@@ -17,17 +17,19 @@ from mir_graph.backends.base import (
     Event,
     Region,
     Runner,
+    Shape,
     Strided,
+    size_of,
 )
 from mir_graph.backends.cuda import compiler
-from mir_graph.backends.cuda.driver import check, context_of, describe
+from mir_graph.backends.cuda.driver import CudaEvent, check, context_of, describe
 from mir_graph.backends.cuda.runner import CudaRunner
 from mir_graph.backends.cuda.staging import PIECE_BYTES, Staging
 from mir_graph.backends.cuda.virtual_memory import DeviceRegion, check_allocated, has_virtual_memory
 from mir_graph.backends.cuda.work_queue import WorkQueue
 from mir_graph.errors import DeviceError, GraphError, UsageError
 from mir_graph.graph.expr import ceil_div
-from mir_graph.graph.tensor import NUMPY_TYPES, HostArray
+from mir_graph.graph.tensor import NUMPY_TYPES, DType, HostArray
 from mir_graph.planner.launch import GRID_LIMITS, Kernel, kernel
 from mir_graph.planner.plan import Plan
 
@@ -71,6 +73,8 @@ class CudaBackend(Backend):
             self._staging = Staging(self._queue)
             non_blocking = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
             self._readback = self._context.new_stream(self, non_blocking)
+            self._overtaking = self._context.new_stream(self, non_blocking)
+            self._overtaken = CudaEvent(self._context, self._overtaking)
         self.active = self._context if stream is None else _Uncaptured(self._queue)
         self.stream = self._queue.stream
         self.dlpack_stream = int(self.stream)
@@ -123,7 +127,7 @@ class CudaBackend(Backend):
             staged = self._staging.put(source + start, piece)
             check(cu.cuMemcpyHtoDAsync(buffer.address + start, staged, piece, self.stream))
 
-    def write_rows(self, buffer: Buffer, rows: Sequence[bytes]) -> None:
+    def write_rows(self, buffer: Buffer, rows: Sequence[bytes], after: Event | None = None) -> None:
         size = len(rows[0])
         if size > PIECE_BYTES:
             super().write_rows(buffer, rows)
@@ -133,7 +137,28 @@ class CudaBackend(Backend):
             staged, target = self._staging.take(size * len(piece)), buffer.address + size * first
             for index, row in enumerate(piece):
                 ctypes.memmove(staged + size * index, row, size)
-            check(cu.cuMemcpyHtoDAsync(target, staged, size * len(piece), self.stream))
+            self._upload(target, staged, size * len(piece), after)
+
+    def pinned(self, shape: Shape, dtype: DType) -> HostArray:
+        size = size_of(shape, dtype)
+        address = int(check(cu.cuMemHostAlloc(size, 0)))
+        memory = (ctypes.c_ubyte * size).from_address(address)  # which every view holds
+        self._queue.release_with(memory, cu.cuMemFreeHost, address)
+        return np.frombuffer(memory, NUMPY_TYPES[dtype]).reshape(shape)
+
+    def write_pinned(self, buffer: Buffer, array: HostArray, after: Event | None = None) -> None:
+        self._upload(buffer.address, array.ctypes.data, array.nbytes, after)
+
+    def _upload(self, target: int, staged: int, size: int, after: Event | None) -> None:
+        if not isinstance(after, CudaEvent):
+            check(cu.cuMemcpyHtoDAsync(target, staged, size, self.stream))
+            return
+        check(cu.cuStreamWaitEvent(self._overtaking, after.handle, 0))
+        try:
+            check(cu.cuMemcpyHtoDAsync(target, staged, size, self._overtaking))
+        finally:  # the staging ring, and every release, rely on our stream's coming last
+            self._overtaken.record()
+            check(cu.cuStreamWaitEvent(self.stream, self._overtaken.handle, 0))
 
     def read(self, buffer: Buffer, ready: Event | None = None) -> HostArray:
         array = np.empty(buffer.shape, NUMPY_TYPES[buffer.dtype])

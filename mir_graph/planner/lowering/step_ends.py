@@ -106,7 +106,7 @@ def sample(context: Context, group: Group) -> list[Launch]:
             | ({"@histograms": 8 * _BINS * most} if selects else {}),
         )
 
-    launches = [launch(_SCAN, 1, "finds the best token, which ends a greedy step")]
+    launches = [launch(_SCAN, 1 - op.skipped, "finds the best token, which ends a greedy step")]
     if op.settings:
         for by_mass, (name, needed) in enumerate(
             [("top-k", op.any_top_k), ("top-p", op.any_top_p)]
