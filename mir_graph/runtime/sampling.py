@@ -111,7 +111,7 @@ class Choice:
 
     def forked(self) -> Choice:
         twin = Choice(self.sampling)
-        twin.allow(self._allowed and bytes(self._allowed))
+        twin.allow(None if self._allowed is None else bytes(self._allowed))
         twin.end_prompt(self._prompt_length)
         return twin
 

@@ -144,7 +144,7 @@ class CudaBackend(Backend):
         address = int(check(cu.cuMemHostAlloc(size, 0)))
         memory = (ctypes.c_ubyte * size).from_address(address)  # which every view holds
         self._queue.release_with(memory, cu.cuMemFreeHost, address)
-        return np.frombuffer(memory, NUMPY_TYPES[dtype]).reshape(shape)
+        return np.ctypeslib.as_array(memory).view(NUMPY_TYPES[dtype]).reshape(shape)
 
     def write_pinned(self, buffer: Buffer, array: HostArray, after: Event | None = None) -> None:
         self._upload(buffer.address, array.ctypes.data, array.nbytes, after)
