@@ -11,6 +11,7 @@ k_quant  Unsigned codes. A record is two float16 factors, for scales and for min
          A min is subtracted.
 
 A record serves RECORD_COLUMNS columns of one row. The last of a row may serve fewer.
+In a banded FP8 matrix, each BAND_ROWS rows have the same scales, so only the first's need be read.
 """
 
 from functools import cache
@@ -31,6 +32,7 @@ WIDTHS: dict[Encoding, tuple[int, ...]] = {
     "k_quant": (2, 3, 4, 5, 6),
 }
 RECORD_COLUMNS, RECORD_BYTES = 256, 20
+BAND_ROWS = 128
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 

@@ -11,6 +11,7 @@ from mir_graph.graph.graph import Tensor
 from mir_graph.graph.op import Op, Operands, OptionalInput
 from mir_graph.graph.tensor import DType, HostArray, TensorSpec, widen
 from mir_graph.ops.encodings import (
+    BAND_ROWS,
     E2M1,
     FP8_ENCODINGS,
     RECORD_BYTES,
@@ -62,6 +63,7 @@ class Encoded:
     bits: int
     encoding: Encoding
     biases: Tensor | None = None
+    banded: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,9 @@ class Format(NamedTuple):
 
     def matrix(self, parts: Mapping[str, Tensor]) -> Matrix:
         if self.encoding:
-            return Encoded(**parts, bits=self.bits, encoding=self.encoding)
+            return Encoded(
+                parts["weight"], parts["scales"], self.bits, self.encoding, parts.get("biases")
+            )
         if self.kind == "affine":
             return Affine(**parts, bits=self.bits)
         return MXFP4(**parts) if self.packed else parts["weight"]
@@ -155,6 +159,7 @@ class ReadsMatrix(Op):
     biases: OptionalInput = None
     bits: Bits | None = None
     encoding: Encoding | None = None
+    banded: bool = False
 
     def columns(self, matrix: TensorSpec) -> int:
         return matrix.dim(-1) * 32 // self.bits if self.bits else matrix.dim(-1)
@@ -170,6 +175,8 @@ class ReadsMatrix(Op):
 
     def expect_matrix(self, t: Operands, field: str, rank: int, columns: int | None = None) -> None:
         leading = (None,) * (rank - 1)
+        if self.banded and (self.encoding not in FP8_ENCODINGS or rank != 2):
+            self.refuse(f"{field} is banded, which only one matrix of FP8 can be")
         if (self.bits, self.encoding, t.scales, t.biases) == (None,) * 4:
             self.expect(t, field, "bf16", (*leading, columns))
             return
@@ -214,7 +221,8 @@ class ReadsMatrix(Op):
         if matrix.dtype != np.uint32:
             return widen(matrix[index])
         biases = None if a.biases is None else a.biases[index]
-        return dequantize(matrix[index], a.scales[index], biases, a.bits, self.encoding)
+        scaled = np.arange(len(matrix))[index] // BAND_ROWS * BAND_ROWS if self.banded else index
+        return dequantize(matrix[index], a.scales[scaled], biases, a.bits, self.encoding)
 
 
 def unpack_codes(words: HostArray, bits: int) -> HostArray:

@@ -4,12 +4,12 @@ from typing import ClassVar, Literal
 
 from pydantic import FiniteFloat, PositiveInt
 
-from mir_graph.graph.expr import Values, evaluate
+from mir_graph.graph.expr import Values, ceil_div, evaluate
 from mir_graph.graph.graph import Tensor, apply
 from mir_graph.graph.op import Cost, Input, Operands, OptionalInput, Result, Shapes
 from mir_graph.graph.tensor import widen
 from mir_graph.ops.columns import take_columns
-from mir_graph.ops.encodings import rounded_to_fp8
+from mir_graph.ops.encodings import BAND_ROWS, rounded_to_fp8
 from mir_graph.ops.packed import Matrix, ReadsMatrix, Reordered, matrix_fields
 
 _WIDENED_AT_ONCE = 1 << 22  # elements, which bounds the memory that a large weight needs
@@ -65,7 +65,13 @@ class Linear(Projection):
 
     def cost(self, t: Operands, values: Values) -> Cost:
         flops = 2 * evaluate(t.x.rows, values) * t.x.width * t.out.width
-        return super().cost(t, values)._replace(flops=flops)
+        cost = super().cost(t, values)
+        unread = (
+            t.scales.row_bytes * (t.scales.rows - ceil_div(t.scales.rows, BAND_ROWS))
+            if self.banded
+            else 0
+        )
+        return cost._replace(resident_bytes=cost.resident_bytes - unread, flops=flops)
 
 
 def linear(

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from mir_graph.errors import CheckpointError, UsageError
 from mir_graph.graph.graph import Graph, Tensor
 from mir_graph.graph.tensor import DType, HostArray, widen
-from mir_graph.ops.packed import Format, Matrix, Reordered
+from mir_graph.ops.packed import Encoded, Format, Matrix, Reordered
 from mir_graph.weights.finding import Lookup, Names
 from mir_graph.weights.formats.weight_format import Shape, flat_bytes, type_name
 from mir_graph.weights.places import Piece, Place, names_in, pieces_of
@@ -41,6 +42,16 @@ class Declaration:
     def tensor(self, part: str) -> str:
         """The graph's name for a part of the resident layout."""
         return f"{self.name}.{part}" if self.lookup.what == "matrix" else self.name
+
+    @cached_property
+    def is_banded(self) -> bool:
+        is_one = self.resident.packed and len(self.shape) == 2 and len(self.pieces) == 1
+        return is_one and self.pieces[0].is_banded()
+
+    def can_take(self, piece: Piece) -> bool:
+        """Whether new weights are packed as these are."""
+        is_alike = shared_layout([piece, self.pieces[0]]) is not None
+        return is_alike and (piece.is_banded() or not self.is_banded)
 
     @property
     def parts(self) -> dict[str, tuple[Shape, DType]]:
@@ -101,6 +112,8 @@ class Manifest:
         if resident.encoding == "w8a8" and not (self.rounds_inputs and role == "linear"):
             resident = resident._replace(encoding="fp8")
         matrix = resident.matrix(tensors)
+        if isinstance(matrix, Encoded):
+            matrix = replace(matrix, banded=declared.is_banded)
         order = declared.pieces[0].format.column_order()
         if order is None or not declared.resident.packed:
             return matrix

@@ -13,6 +13,7 @@ import numpy as np
 
 from mir_graph.errors import MirGraphError, UsageError
 from mir_graph.graph.tensor import HostArray
+from mir_graph.ops.encodings import BAND_ROWS
 from mir_graph.weights.formats.weight_format import Arrays, Gathering, Shape, WeightFormat
 from mir_graph.weights.tensors import Tensors, View
 
@@ -48,6 +49,13 @@ class Piece:
         self._check(tensors, stored)
         others = {part: self._viewed(array) for part, array in whole.others.items()}
         return whole._replace(starts=self._viewed(whole.starts), others=others)
+
+    def is_banded(self) -> bool:
+        """Whether it is one matrix in which, after its views, each band has one row of scales."""
+        if len(self.shape) != 2 or (rows := self.format.band_rows(self.shape)) == 1:
+            return False
+        blocks = self._viewed(np.arange(self.shape[0])[:, None] // rows).ravel()
+        return bool((blocks == blocks[::BAND_ROWS].repeat(BAND_ROWS)[: len(blocks)]).all())
 
     def _check(self, tensors: Tensors, stored: Arrays) -> None:
         for key, array in stored.items():

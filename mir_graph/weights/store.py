@@ -15,7 +15,7 @@ from mir_graph.errors import UsageError
 from mir_graph.weights.formats.unpacked import Unpacked
 from mir_graph.weights.formats.weight_format import type_name
 from mir_graph.weights.given import NewWeights
-from mir_graph.weights.manifest import Declaration, Manifest, shared_layout
+from mir_graph.weights.manifest import Declaration, Manifest
 from mir_graph.weights.places import Piece, names_in, pieces_of
 from mir_graph.weights.random_weights import fill_random
 from mir_graph.weights.unused import report_unused, unused_tensors
@@ -81,7 +81,7 @@ class WeightStore:
             )
         ]
         for declared, piece in work:
-            if declared.resident.packed and not shared_layout([piece, declared.pieces[0]]):
+            if declared.resident.packed and not declared.can_take(piece):
                 raise UsageError(
                     f"{piece.module} is packed in this model, and its new weights are not packed "
                     "alike. Load the model from an unquantized checkpoint to update it."

@@ -14,7 +14,7 @@ from mir_graph.models.qwen3 import Qwen3
 from mir_graph.runtime.request import find_source
 from mir_graph.weights import read_json
 from mir_graph.weights.manifest import Manifest
-from mir_graph.weights.places import Transposed
+from mir_graph.weights.places import Rows, Transposed
 from mir_graph.weights.quantization import parse_quantization
 from mir_graph.weights.tensors import GivenTensors
 from tests.models.test_accuracy import logits_in_pieces
@@ -27,6 +27,7 @@ from tests.weights.quantized import (
     SAMPLE_SHAPE,
     VARIANTS,
     compressed,
+    fp8,
     sample,
     stream,
     write_quantized,
@@ -146,6 +147,28 @@ def test_towers_and_what_follows_the_last_norm_are_never_rounded(quantized):
     graph = replace(source.blueprint, architecture=model).graph(source.limits(), "chunks")
     products = [op for op in mg.plan(graph, device="h100").ops if op.kind == "linear"]
     assert [op.encoding for op in products[-3:]] == ["w8a8", "fp8", None]
+
+
+@pytest.mark.parametrize(
+    ("grid", "take", "banded"),
+    [
+        ((3, 2), range(384), True),
+        ((3, 2), range(128, 300), True),
+        ((3, 2), range(64, 128), True),
+        ((3, 2), range(64, 192), False),
+        ((3, 2), range(0, 384, 2), False),
+        ((1,), range(0, 384, 2), True),
+        ((384, 1), range(384), False),
+    ],
+)
+def test_fp8_is_banded_only_where_its_rows_share_scales(grid, take, banded):
+    stored = fp8("m", 384, 256, lambda *_: grid)
+    manifest = Manifest(
+        parse_quantization({"quantization_config": VARIANTS["fp8"].section}),
+        GivenTensors({f"m.{part}": array for part, array in stored.items()}),
+    )
+    matrix = manifest.matrix(mg.Graph(), "part", (len(take), 256), Rows("m", 384, take))
+    assert matrix.banded == banded
 
 
 def test_fp8_experts_in_one_parameter_either_way_round():

@@ -67,6 +67,9 @@ class Fp8(WeightFormat):
             return self.block
         return 1 if self.strategy == "channel" else shape[-2], shape[-1]
 
+    def band_rows(self, shape: Shape) -> int:
+        return self._block(shape)[0]
+
     def _grid(self, shape: Shape) -> Shape:
         return *shape[:-2], *map(ceil_div, shape[-2:], self._block(shape))
 

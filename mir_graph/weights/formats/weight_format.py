@@ -61,6 +61,10 @@ class WeightFormat(BaseModel):
         resident = self.resident(shape)
         return not resident.packed or shape[-1] % max(resident.group, 32) == 0
 
+    def band_rows(self, shape: Shape) -> int:
+        """The rows, from the first on, that have the same scales."""
+        return 1
+
     def for_transposed(self) -> Self:
         """This format, for a matrix whose unpacked form would be stored as `[..., in, out]`."""
         return self
