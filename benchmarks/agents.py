@@ -41,12 +41,12 @@ def masks(model: mg.Model, name: str) -> Iterator[Row]:
     shape = 2, BATCH, mg.ceil_div(model.vocab_size, 32)
     bitmasks = cycle(np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32))
 
-    def step_us(masked: bool) -> float:
+    def step_us(masked: bool, copy: bool = True) -> float:
         times = []
         for _ in range(STEPS // 2):
             start = time.perf_counter()
             for sequence, row in zip(sequences, next(bitmasks), strict=True) if masked else ():
-                sequence.allow(bitmask=row)
+                sequence.allow(bitmask=row, copy=copy)
             model.step(inputs).tokens.numpy()
             times.append(time.perf_counter() - start)
         for sequence in sequences:
@@ -54,8 +54,11 @@ def masks(model: mg.Model, name: str) -> Iterator[Row]:
             sequence.truncate(SHORT)
         return 1e6 * median(times)
 
-    free, masked = in_turns(3, partial(step_us, False), partial(step_us, True))
-    yield Row(LOOP, f"{name}, what {BATCH} new masks add to a step", masked - free, "µs")
+    ways = partial(step_us, False), partial(step_us, True, False), partial(step_us, True)
+    free, lent, copied = in_turns(3, *ways)
+    work = f"{name}, what {BATCH} new masks add to a step"
+    yield Row(LOOP, f"{work}, with `copy=False`", lent - free, "µs")
+    yield Row(LOOP, f"{work}, copied as they are given", copied - free, "µs")
 
 
 def next_turn(model: mg.Model, name: str) -> Iterator[Row]:

@@ -99,7 +99,7 @@ def test_checkpoints_are_written_and_timed(tmp_path, monkeypatch):
     assert all(0.9 < row.ours < 1.15 for row in rows[1::3])
 
 
-@pytest.mark.parametrize(("group", "count"), [(agents, 4), (rollouts, 10), (rounds, 4)])
+@pytest.mark.parametrize(("group", "count"), [(agents, 5), (rollouts, 10), (rounds, 4)])
 def test_the_rows_of_features_run(group, count, tmp_path, monkeypatch):
     monkeypatch.setattr("mir_graph.backends.missing_gpu", lambda: "the test hides it")
     sizes = {"SHORT": 16, "STEPS": 2, "BATCH": 2, "CHAT": 32, "PROMPT_LENGTHS": [3, 20], "RUNS": 1}

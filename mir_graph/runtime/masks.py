@@ -5,6 +5,7 @@ from contextlib import suppress
 from mir_graph.backends.base import Backend, Buffer, Event
 from mir_graph.errors import UsageError
 from mir_graph.graph.tensor import HostArray
+from mir_graph.runtime.sampling import Bitmap
 from mir_graph.runtime.step_inputs import RowTable
 from mir_graph.runtime.track import Track
 
@@ -38,6 +39,17 @@ class MaskTable(RowTable):
             track.choice.allow_in_place(bitmap)
         else:
             track.choice.allow(words.tobytes())
+
+    def lend(self, track: Track, words: HostArray) -> None:
+        """Gives it the caller's own row, which is copied only as it is sent."""
+        if words.flags.c_contiguous and track.loan is None:
+            track.choice.allow_in_place(words.data.cast("B"))
+        else:
+            self.allow(track, words)
+
+    def update(self, row: int, data: Bitmap) -> None:
+        is_mirrored = self._places and data is self._places[row][1]
+        super().update(row, data if is_mirrored else bytes(data))
 
     def send(self, after: Event | None = None) -> None:
         if self._mirror is None or not self._changed:

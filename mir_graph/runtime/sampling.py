@@ -155,7 +155,8 @@ class Choice:
             mask = both.tobytes()
         if (mask is None) != (self.mask is None):
             self._settings_changed()
-        self.version += mask is not self.mask and mask != self.mask
+        if mask is not self.mask:  # a row in place may no longer hold what the device was sent
+            self.version += isinstance(self.mask, memoryview) or mask != self.mask
         self.mask, self._allowed, self._guided = mask, allowed, guided
 
     def ban(self, tokens: Collection[int], until: int) -> None:

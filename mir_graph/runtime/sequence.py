@@ -65,11 +65,12 @@ class Sequence:
             check_sampling(sampling, self._handle.engine().vocab)
             self._open_track().choice.set_sampling(sampling)
 
-    def allow(self, tokens: Any = None, *, bitmask: Any = None) -> None:
+    def allow(self, tokens: Any = None, *, bitmask: Any = None, copy: bool = True) -> None:
         """Limits the next steps to these token ids, or to a mask's. `None` allows all.
 
         A mask is a boolean, or 0 or 1, for each token. A `bitmask` is one packed into int32 words,
-        as llguidance and xgrammar write it.
+        as llguidance and xgrammar write it. Without `copy`, a bitmask is read while the next steps
+        run: change it only between them, and then give it again.
         """
         if tokens is not None and bitmask is not None:
             raise UsageError("allow takes tokens or a bitmask, not both")
@@ -80,7 +81,8 @@ class Sequence:
                 self._open_track().choice.allow(bitmap)
             else:
                 words = checked_bitmask(bitmask, engine.vocab)
-                engine.sampler.masks.allow(self._open_track(), words)
+                masks = engine.sampler.masks
+                (masks.allow if copy else masks.lend)(self._open_track(), words)
 
     def tokens(self) -> list[int]:
         """Its ids. It waits for queued steps if some were fed on the device."""

@@ -171,6 +171,27 @@ def test_masks_that_go_up_beside_their_step_give_the_same_draws(load, monkeypatc
     assert more_captures == captures + 1
 
 
+@pytest.mark.parametrize("late_bytes", [80, 1 << 20])
+def test_lent_masks_may_be_rewritten_between_steps(load, monkeypatch, late_bytes):
+    monkeypatch.setattr(sampler, "_LATE_BYTES", late_bytes)
+    model, rows = load("qwen2"), np.zeros((3, 10), np.int32)
+    sequences, queued = [model.sequence() for _ in rows], []
+    wanted = [[1, 2, 3], [40, 31, 300], [41, 0, 64], [5, 5, 5], [6, 7, 8], [9, 10, 11]]
+    for index, tokens in enumerate(wanted):
+        rows[:] = 0
+        for sequence, row, token in zip(sequences, rows, tokens, strict=True):
+            row.view(np.uint32)[token // 32] = 1 << token % 32
+            sequence.allow(bitmask=row, copy=index == 4)
+        queued.append(model.step({sequence: [3] for sequence in sequences}).tokens)
+    assert [tokens.numpy().tolist() for tokens in queued] == wanted
+
+    fork, first = sequences[0].fork(), sequences[0]
+    rows[0] = 0
+    rows[0, 0] = 1 << 20
+    first.allow([20])  # which its lent row now equals, though the device has not seen it
+    assert model.step({first: [3], fork: [3]}).tokens.numpy().tolist() == [20, 9]
+
+
 def test_masks_in_pinned_rows_are_snapshots(load, monkeypatch):
     monkeypatch.setattr(sampler, "_LATE_BYTES", 80)  # two masks
     model, row = load("qwen2"), np.zeros(10, np.int32)
