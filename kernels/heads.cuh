@@ -78,7 +78,7 @@ template <int COUNT, int DIM> struct Heads {
     for (int r = 0; r < ROUNDS; r++)
       if (turns(r)) rotations[r] = rotation(positions[r], frequencies[r], o.factor);
     if constexpr (GROWTH_PERIOD > 0)
-      query_scale += o.growth * logf(1.f + max(positions[0], 0) / max(GROWTH_PERIOD, 1));
+      query_scale = fmaf(o.growth, logf(1.f + max(positions[0], 0) / max(GROWTH_PERIOD, 1)), 1.f);
   }
 
   // Call after read_early. number_of(h) is NONE or more for no head. A head goes to place_of(number)
@@ -110,7 +110,7 @@ template <int COUNT, int DIM> struct Heads {
       for (int r = 0; r < ROUNDS; r++) {
         a[h][r] = widen(inputs[h][low(r)]);
         b[h][r] = widen(inputs[h][high(r)]);
-        squares[h] += is_own(r) ? a[h][r] * a[h][r] + b[h][r] * b[h][r] : 0.f;
+        if (is_own(r)) squares[h] = fmaf(a[h][r], a[h][r], fmaf(b[h][r], b[h][r], squares[h]));
       }
     }
 #pragma unroll
@@ -118,7 +118,7 @@ template <int COUNT, int DIM> struct Heads {
 #pragma unroll
     for (int h = 0; h < COUNT; h++) {
       const bool is_query = numbers[h] < QUERY_HEADS, is_value = numbers[h] >= FIRST_VALUE;
-      const float scale = rsqrtf(squares[h] * (1.f / DIM) + o.epsilon);
+      const float scale = rsqrtf(fmaf(squares[h], 1.f / DIM, o.epsilon));
 #pragma unroll
       for (int r = 0; r < ROUNDS; r++) {
         float first = a[h][r], second = b[h][r];

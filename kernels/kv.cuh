@@ -52,9 +52,10 @@ __device__ inline void store_in_page(void* pages, size_t index, float value, flo
 struct Rotation {
   float cos = 1.f, sin = 0.f;
 
+  // Rounding is spelled out, so that all kernels get the same bits.
   __device__ void apply(float& a, float& b) const {
-    const float first = a * cos - b * sin;
-    b = b * cos + a * sin;
+    const float first = fmaf(a, cos, -__fmul_rn(b, sin));
+    b = fmaf(b, cos, __fmul_rn(a, sin));
     a = first;
   }
 };

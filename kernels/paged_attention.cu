@@ -81,8 +81,8 @@ using OwnHeads = Heads<ceil_div(GROUP + 2, WARPS), KEY_DIM>;
 // Waits for the inputs, and leaves the block's queries in `rotated` and the token's KV in its page.
 // The result says whether that went into the ring as well, which spares reading it back.
 __device__ inline bool rotate_heads(const Item& item, OwnHeads& heads, int read_slot, Stage* ring, QueryRow* rotated) {
-  const int warp = uniform_warp<THREADS>(), first = blockIdx.x * GROUP, offset = item.past - item.begin;
-  const bool stores = item.past < 0 || (offset >= 0 && item.past < item.end);
+  const int warp = uniform_warp<THREADS>(), first = blockIdx.x * GROUP, offset = item.past - item.origin<ALIGNED_TOKENS>();
+  const bool stores = item.past < 0 || (item.begin <= item.past && item.past < item.end);
   const bool into_ring = KEY_BYTES == KEY_DIM * ELEMENT && in_range(offset, STAGES * TILE) && read_slot != ABSENT &&
                          read_slot == heads.slot;
   const auto number_of = [&](int h) {
@@ -339,7 +339,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void paged_attentio
       item.rows = GROUP;
     }
     const Pages pages{{page_table + size_t(item.table_row) * table_width, page_count}, key_pages, value_pages,
-                      item.past >= STREAMED_FROM ? l2_policy<true>() : l2_policy<false>()};
+                      STREAMED_FROM == 0 || item.past >= STREAMED_FROM ? l2_policy<true>() : l2_policy<false>()};
     const Results results{sinks, gates, out, mailboxes, tickets, handovers, value_scale, item, int(blockIdx.x)};
     const ScoreScale score_scale(scale * key_scale, soft_cap);
     const bool all_run = work.count <= gridDim.y && work.count * KV_HEADS <= MULTIPROCESSORS;

@@ -12,6 +12,7 @@ from mir_graph.ops.projection import Linear, Projection
 from mir_graph.ops.rotary import Rotary
 from mir_graph.planner.context import Context
 from mir_graph.planner.fusions.proposal import Groups, Proposal, whole_group
+from mir_graph.planner.lowering.attention_nodes import can_take_rope
 from mir_graph.planner.lowering.product_method import can_rotate
 
 _POOL_FIELDS = ("key_pages", "value_pages", "key_scale", "value_scale")
@@ -78,8 +79,6 @@ def store_from_projection(context: Context, groups: Groups) -> Iterator[Proposal
 def store_in_attention(context: Context, groups: Groups) -> Iterator[Proposal]:
     """For one token a sequence: RoPE and the KV store, into the attention that reads them."""
     flow = context.flow
-    if context.options.invariant:
-        return
     for index, op in enumerate(flow.ops):
         if not isinstance(op, BatchedAttention) or not op.appended or op.query_starts:
             continue
@@ -90,7 +89,7 @@ def store_in_attention(context: Context, groups: Groups) -> Iterator[Proposal]:
             store
             and not context.members(groups[rope], Projection)
             and all(getattr(store, field) == getattr(op, field) for field in _POOL_FIELDS)
-            and t.query.dim(1) <= 16 * t.key_pages.dim(2)  # one tile holds a KV head's queries
+            and can_take_rope(context, t)
         ):
             yield Proposal([index, rope], [op.query])
 

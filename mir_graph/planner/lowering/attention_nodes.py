@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from mir_graph.graph.expr import Expr, maximum, minimum
 from mir_graph.graph.graph import INT32_MAX
+from mir_graph.graph.op import Operands
 from mir_graph.graph.tensor import ITEM_BYTES
 from mir_graph.ops.attention import Attention
 from mir_graph.ops.elementwise import Multiply
@@ -208,6 +209,17 @@ def _pooled(decode: TileKind, wide: TileKind) -> TileKind | None:
     like = wide.layout if invariant else None
     layout = pooled_layout(context, dims, element, query, like, decode.alone)
     return replace(decode, layout=layout) if layout else None
+
+
+def can_take_rope(context: Context, t: Operands) -> bool:
+    """Whether one decode tile holds a KV head's queries. Of an invariant plan's, only pooled do."""
+    per_kv_head: int = t.query.dim(1) // t.key_pages.dim(2)
+    if per_kv_head > 16 or not context.options.invariant:
+        return per_kv_head <= 16
+    dims, element = (t.key_pages.dim(3), t.value_pages.dim(3)), ITEM_BYTES[t.key_pages.dtype]
+    like = prompt_layout(context, dims, element, latent=False)
+    layout = pooled_layout(context, dims, element, (per_kv_head, dims[0]), like, alone=False)
+    return layout is not None and t.ahead is None
 
 
 def choose(context: Context, group: Group) -> list[Launch]:
