@@ -2,29 +2,28 @@
 // Each warpgroup multiplies 64 of the tile's ROWS, and one thread keeps a ring of STAGES filled. It
 // has a warp of its own. Where the tile's sums leave no registers for that, it has a warpgroup that
 // lends its registers to the others, or it multiplies too.
-// The first weights are on their way before the inputs are ready, and `l2_steps` more on their way to L2.
+// Until the inputs are ready it fetches weights, a stage every `pace` cycles: a burst would hold up the
+// last loads of the kernels before.
+// If STAGGERED, each STAGGER_ROWS rows start at another step, which spreads loads over the memory's channels.
 // A step's products are still in flight when the next step starts, if the ring LAGS.
 // The weight maps have boxes of ROWS / 2 x DEPTH, and the map of x has one of TOKENS / CLUSTER x DEPTH.
-// In a CLUSTER of two, neighbouring row tiles each fetch half of x for both, which spares L2.
+// If PAIRED in a cluster, neighbouring row tiles each fetch half of x for both, which spares L2.
 // With FP8_OPERANDS both hold E4M3 codes, and k and DEPTH count pairs of them. A row of a matrix has a
-// float32 scale for each step, and a token has one.
+// float32 scale for each step, which is the same in each SCALE_ROWS rows, and a token has one.
 #include "gemm_tile.cuh"
 #include "hopper.cuh"
 
-#ifdef CLUSTER_DIMS
-constexpr int CLUSTER = 2;
-#else
-constexpr int CLUSTER = 1;
-#define CLUSTER_DIMS
-#endif
+constexpr int CLUSTER = 1 + PAIRED;
 constexpr int MATH_WARPS = ROWS / 16;
 constexpr int WEIGHT_BYTES = ROWS * DEPTH * 2, STAGE_BYTES = WEIGHT_BYTES + TOKENS * DEPTH * 2;
+constexpr bool WIDEST = TOKENS == 256;
 constexpr bool COPY_WARP = THREADS > 32 * MATH_WARPS;
 constexpr bool LENDS = THREADS == 32 * MATH_WARPS + 128;
 static_assert(LENDS || THREADS == 32 * (MATH_WARPS + COPY_WARP), "the rest multiply");
 static_assert(SHARED_BYTES >= STAGES * STAGE_BYTES + 1024, "the ring, and room to align it");
 static_assert(STAGES * STAGE_BYTES >= TOKENS * SUM_STRIDE * 4, "the sums reuse the ring");
 
+constexpr int STAGGER_ROWS = 768;  // whole tiles, and whole pairs of them
 constexpr int EVEN_REGISTERS = 168, COPY_REGISTERS = 40, MATH_REGISTERS = 232;
 static_assert(!LENDS || THREADS == 384, "those counts are for three warpgroups");
 
@@ -35,11 +34,6 @@ template <int COUNT> __device__ inline void meet(int barrier) {
 template <int FROM, int TO> __device__ inline void change_registers() {
   if constexpr (LENDS && TO < FROM) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(TO));
   if constexpr (LENDS && TO > FROM) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(TO));
-}
-
-__device__ inline void prefetch_box(const TensorMap* map, int row, int column, u64 policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;"
-               :: "l"(map), "r"(column), "r"(row), "l"(policy) : "memory");
 }
 
 // An operand's place in each stage. The shuffle keeps it from being worked out again at every step.
@@ -77,10 +71,30 @@ struct ScaledSums {
   }
 };
 
+// For the tile's first COUNT tokens: a wide one that is far from full takes a narrower instruction.
+template <int COUNT, class PassOn>
+__device__ inline void multiply_bf16(float (&all_sums)[TOKENS / 2], StageOperand weights_of, StageOperand inputs_of,
+                                     Barrier* filled, u32 steps, PassOn pass_on) {
+  auto& sums = reinterpret_cast<float (&)[(COUNT < TOKENS ? COUNT : TOKENS) / 2]>(all_sums);
+  pin(sums);
+  for (u32 step = 0; step < steps; step++) {
+    const u64 weights = weights_of(step), inputs = inputs_of(step);
+    filled[step % STAGES].wait(step / STAGES);
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < DEPTH / 16; i++) wgmma(sums, weights + 2 * i, inputs + 2 * i);
+    wgmma_commit();
+    wgmma_wait<LAGS>();
+    pass_on(step - LAGS);
+  }
+  wgmma_wait<0>();
+  pin(sums);
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_hopper(
     const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w0,
     const __grid_constant__ TensorMap w1, const __grid_constant__ TensorMap w2,
-    const float* scales0, const float* scales1, const float* scales2, const float* token_scales, int l2_steps, int k,
+    const float* scales0, const float* scales1, const float* scales2, const float* token_scales, int pace, int k,
     const bf16* bias0, const bf16* bias1, const bf16* bias2, void* out0, void* out1, void* out2,
     const bf16* residual, float scale, float limit, float beta, float4* partials, u32* counters,
     const int* group_rows, const int* group_offsets, const int* targets, int most_rows,
@@ -89,10 +103,12 @@ extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_h
   extern __shared__ __align__(16) u8 dynamic[];
   u8* ring = dynamic + (-shared_address(dynamic) & 1023);  // the swizzle repeats every 1,024 bytes
   __shared__ Barrier filled[STAGES], drained[STAGES];
+  __shared__ u32 has_inputs;
   const Tile tile(n0, n1, n2, ceil_div(k, DEPTH), live_count(count, tokens),
                   {group_rows, group_offsets, targets, most_rows});
   if (GROUPS && tile.tokens == 0) return;
   const int warp = uniform_warp<THREADS>();
+  if (threadIdx.x == 0) has_inputs = 0;
   if (threadIdx.x < STAGES) {
     filled[threadIdx.x].init(1);
     drained[threadIdx.x].init(CLUSTER * MATH_WARPS);
@@ -102,17 +118,21 @@ extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_h
 
   const TensorMap* upper = pick(tile.matrix, &w0, &w1, &w2);
   const int above = tile.group * tile.n;
+  const int turned = STAGGERED ? u32(tile.first_row / STAGGER_ROWS * 11 + tile.matrix * 19) % max(1, tile.steps) : 0;
+  const auto step_of_k = [&](int step) {
+    return tile.first_step + step + turned - (STAGGERED && step + turned >= tile.steps ? tile.steps : 0);
+  };
   const auto load_weights = [&](int step) {
     u8* stage = ring + step % STAGES * STAGE_BYTES;
     Barrier* done = filled + step % STAGES;
-    const int column = (tile.first_step + step) * DEPTH;
+    const int column = step_of_k(step) * DEPTH;
     const u64 policy = tile.weight_policy();
     done->arrive_expecting(STAGE_BYTES);
     load_box(stage, upper, above + tile.first_row, column, done, policy);
     load_box(stage + WEIGHT_BYTES / 2, GATED ? &w1 : upper, above + tile.lower_row(), column, done, policy);
   };
   const auto load_inputs = [&](int step) {
-    const int first = (GROUPS ? blockIdx.x : blockIdx.y) % CLUSTER * (TOKENS / CLUSTER), column = (tile.first_step + step) * DEPTH;
+    const int first = (GROUPS ? blockIdx.x : blockIdx.y) % CLUSTER * (TOKENS / CLUSTER), column = step_of_k(step) * DEPTH;
     u8* to = ring + step % STAGES * STAGE_BYTES + WEIGHT_BYTES + first * DEPTH * 2;
     if constexpr (CLUSTER > 1) load_box_twice(to, &x, tile.first_token + first, column, filled + step % STAGES);
     else load_box(to, &x, tile.first_token, column, filled + step % STAGES, l2_policy<false>());
@@ -126,12 +146,13 @@ extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_h
   const auto start_copies = [&] {
     prefetch_map(&x);
     // Most wide tiles start after the inputs are ready, and want their first stage whole.
-    const int first = min(STAGES, tile.steps), early = TOKENS < 256 ? first : min(1, first);
-    for (int step = 0; step < early; step++) load_weights(step);
-    for (int step = STAGES; TOKENS < 256 && step < min(tile.steps, STAGES + l2_steps); step++) {
-      const int column = (tile.first_step + step) * DEPTH;
-      prefetch_box(upper, above + tile.first_row, column, tile.weight_policy());
-      prefetch_box(GATED ? &w1 : upper, above + tile.lower_row(), column, tile.weight_policy());
+    const int first = min(STAGES, tile.steps), most = WIDEST ? min(1, first) : first;
+    const auto is_ready = [&] { return !WIDEST && atomicOr(&has_inputs, 0); };
+    int early = 0;
+    for (u32 due = clock(); early < most; early++, due += pace) {
+      while (!is_ready() && int(u32(clock()) - due) < 0) __nanosleep(20);
+      if (is_ready()) break;
+      load_weights(early);
     }
     wait_for_inputs();
     for (int step = 0; step < first; step++) {
@@ -153,14 +174,19 @@ extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_h
     __syncwarp();
   };
 
+  const auto announce_inputs = [&] {
+    wait_for_inputs();
+    if (!WIDEST && threadIdx.x == 0) atomicOr(&has_inputs, 1);
+  };
   __shared__ __align__(8) float scales_of_tokens[TOKENS];
   const auto multiply_fp8 = [&](float (&sums)[TOKENS / 2]) {
     const bool lower = warp >= MATH_WARPS / 2;
     const int row = (lower ? tile.lower_row() : tile.first_row) + warp % (MATH_WARPS / 2) * 16 + threadIdx.x % 32 / 4;
-    const float* scales = pick(GATED ? lower : tile.matrix, scales0, scales1, scales2) + size_t(above) * (k / DEPTH) + tile.first_step;
-    const float *upper_scales = scales + min(row, tile.n - 1) * (k / DEPTH), *lower_scales = scales + min(row + 8, tile.n - 1) * (k / DEPTH);
-    float2 next = tile.steps > 0 ? float2{*upper_scales, *lower_scales} : float2{};
-    wait_for_inputs();
+    const float* scales = pick(GATED ? lower : tile.matrix, scales0, scales1, scales2) + size_t(above) * (k / DEPTH);
+    const float* upper_scales = scales + (min(row, tile.n - 1) & -SCALE_ROWS) * (k / DEPTH);
+    const float* lower_scales = scales + (min(row + 8, tile.n - 1) & -SCALE_ROWS) * (k / DEPTH);
+    float2 next = tile.steps > 0 ? float2{upper_scales[step_of_k(0)], lower_scales[step_of_k(0)]} : float2{};
+    announce_inputs();
     for (int token = threadIdx.x; token < TOKENS; token += 32 * MATH_WARPS)
       scales_of_tokens[token] = token_scales[tile.first_token + min(tile.tokens - 1, token)];
     ScaledSums scaled;
@@ -172,7 +198,7 @@ extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_h
       for (int part = 0; part < ScaledSums::PARTS; part++) {
         const bool is_last = part == ScaledSums::PARTS - 1;
         scaled.start(part, weights_of(step), inputs_of(step));
-        if (part == 0 && step + 1 < tile.steps) next = {upper_scales[step + 1], lower_scales[step + 1]};
+        if (part == 0 && step + 1 < tile.steps) next = {upper_scales[step_of_k(step + 1)], lower_scales[step_of_k(step + 1)]};
         if (is_last) refill_after(step - 1);  // which the other warpgroup has done with by now
         scaled.finish();
         if (is_last) hand_back(step);
@@ -180,21 +206,16 @@ extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_h
       }
     }
   };
-  const auto multiply_bf16 = [&](float (&sums)[TOKENS / 2]) {
-    pin(sums);
-    for (u32 step = 0; step < tile.steps; step++) {
-      const u64 weights = weights_of(step), inputs = inputs_of(step);
-      filled[step % STAGES].wait(step / STAGES);
-      wgmma_begin();
-#pragma unroll
-      for (int i = 0; i < DEPTH / 16; i++) wgmma(sums, weights + 2 * i, inputs + 2 * i);
-      wgmma_commit();
-      wgmma_wait<LAGS>();
-      hand_back(step - LAGS);
-      refill_after(step - LAGS);
-    }
-    wgmma_wait<0>();
-    pin(sums);
+  const auto pass_on = [&](int step) {
+    hand_back(step);
+    refill_after(step);
+  };
+  const auto multiply = [&](float (&sums)[TOKENS / 2]) {
+    if constexpr (FP8_OPERANDS) return multiply_fp8(sums);
+    announce_inputs();
+    if (WIDEST && tile.tokens <= 64) multiply_bf16<64>(sums, weights_of, inputs_of, filled, tile.steps, pass_on);
+    else if (WIDEST && tile.tokens <= 128) multiply_bf16<128>(sums, weights_of, inputs_of, filled, tile.steps, pass_on);
+    else multiply_bf16<TOKENS>(sums, weights_of, inputs_of, filled, tile.steps, pass_on);
   };
 
   float* spilled = reinterpret_cast<float*>(ring);
@@ -212,7 +233,7 @@ extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_h
     if (!COPY_WARP && copies) start_copies();
     __syncwarp();
     float sums[TOKENS / 2] = {};
-    if constexpr (FP8_OPERANDS) multiply_fp8(sums); else multiply_bf16(sums);
+    multiply(sums);
     meet<32 * MATH_WARPS>(1);  // every warp is done with the ring
 #pragma unroll
     for (int i = 0; i < TOKENS / 2 && FP8_OPERANDS; i++) sums[i] *= scales_of_tokens[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];

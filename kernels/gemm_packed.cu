@@ -53,7 +53,7 @@ __device__ inline void multiply(float (&sums)[TOKENS / 2], u32 (&weights)[4][4],
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemm_packed(
+extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_DIMS void gemm_packed(
     const bf16* x, const int* sources, const u8* w0, const u8* w1, const u8* w2,
     const u8* scales0, const u8* scales1, const u8* scales2,
     const u8* mins0, const u8* mins1, const u8* mins2,

@@ -24,7 +24,7 @@ __device__ inline void copy_rows(u8* to, const bf16* matrix, int rows, int k, in
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_portable(
+extern "C" __global__ __launch_bounds__(THREADS, 1) CLUSTER_DIMS void gemm_portable(
     const bf16* x, const bf16* w0, const bf16* w1, const bf16* w2, int k,
     const bf16* bias0, const bf16* bias1, const bf16* bias2, void* out0, void* out1, void* out2,
     const bf16* residual, float scale, float limit, float beta, float4* partials, u32* counters,

@@ -12,6 +12,10 @@
 #pragma once
 #include "common.cuh"
 
+#ifndef CLUSTER_DIMS
+#define CLUSTER_DIMS
+#endif
+
 constexpr int DEPTH = 64;  // columns of k in one pipeline stage
 constexpr int OUTPUTS = GATED ? ROWS / 2 : ROWS;
 constexpr int SUM_STRIDE = ROWS + 4;
@@ -84,7 +88,7 @@ __device__ inline void spill_fragment(float* sums, int row, int token, const flo
   at[place_of(8)] = fragment[2], at[SUM_STRIDE + place_of(8)] = fragment[3];
 }
 
-// Split k: every block leaves its sums in `partials`, and they are added in split order. The last block
+// Split k, outside a cluster: every block leaves its sums in `partials`, and they are added in split order. The last block
 // to arrive does that for a narrow tile. If they SHARE_SUM, each waits for the rest and adds up one slice of
 // the tokens. Nothing makes the blocks run at once, so one that has waited PATIENCE cycles
 // gives its slice up to the last to arrive. A tile's counter has arrivals in its first byte, departures
@@ -144,6 +148,38 @@ __device__ inline void add_splits(float* sums, int begin, int end, const float4*
     for (int j = 0; j < BATCH; j++)
       if (base + j * THREADS < end * TOKEN_QUADS) quad_at(sums, base + j * THREADS) = total[j];
   }
+  __syncthreads();
+}
+
+// With CLUSTER_SPLITS, a tile's splits are one cluster, and each adds up its slice from their shared memory.
+__device__ inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+__device__ inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+__device__ inline float4 load_from_split(const float4& own, int split) {
+  float4 v;
+  asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [twin]; }"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(u32(__cvta_generic_to_shared(&own))), "r"(split) : "memory");
+  return v;
+}
+
+__device__ inline void add_cluster_splits(float* sums, int begin, int end) {
+  constexpr int SPLITS = CLUSTER_SPLITS ? CLUSTER_SPLITS : 1, BATCH = ceil_div(8, SPLITS);
+  for (int base = begin * TOKEN_QUADS + threadIdx.x; base < end * TOKEN_QUADS; base += BATCH * THREADS) {
+    float4 parts[BATCH][SPLITS];
+#pragma unroll
+    for (int i = 0; i < BATCH * SPLITS; i++)
+      if (const int at = base + i / SPLITS * THREADS; at < end * TOKEN_QUADS)
+        parts[i / SPLITS][i % SPLITS] = load_from_split(quad_at(sums, at), i % SPLITS);
+#pragma unroll
+    for (int j = 0; j < BATCH && base + j * THREADS < end * TOKEN_QUADS; j++) {
+      float4 sum = {};
+#pragma unroll
+      for (const float4& part : parts[j]) sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+      quad_at(sums, base + j * THREADS) = sum;
+    }
+  }
+  // The others only need to know that these reads are over.
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   __syncthreads();
 }
 
@@ -220,11 +256,16 @@ __device__ inline void write_outputs(const float* sums, const Tile& tile, const 
 // Call with all threads, once they have spilled their fragments.
 __device__ inline void finish_tile(float* sums, const Tile& tile, const Epilogue& epilogue,
                                    float4* partials, u32* counters) {
-  __syncthreads();
-  const bool is_split = !GROUPS && gridDim.z > 1;
+  if constexpr (CLUSTER_SPLITS) {
+    arrive_in_cluster();
+    wait_for_cluster();
+  } else {
+    __syncthreads();
+  }
+  const bool is_split = CLUSTER_SPLITS || (!GROUPS && gridDim.z > 1);
   const int number = blockIdx.y * gridDim.x + blockIdx.x;
-  u32 slices = 1;
-  if (is_split) {
+  u32 slices = CLUSTER_SPLITS ? 1u << blockIdx.z : 1;
+  if (is_split && !CLUSTER_SPLITS) {
     partials += size_t(number) * gridDim.z * TILE_QUADS;
     for (int i = threadIdx.x; i < tile.tokens * TOKEN_QUADS; i += THREADS) partials[blockIdx.z * TILE_QUADS + i] = quad_at(sums, i);
     u32& spare = reinterpret_cast<u32&>(sums[ROWS / 2]);  // in the gap that `place_of` leaves
@@ -235,14 +276,16 @@ __device__ inline void finish_tile(float* sums, const Tile& tile, const Epilogue
     Tile part = tile;
     int begin = 0;
     if (is_split) {
-      const u32 slice = __ffs(slices) - 1, count = SHARE_SUM ? gridDim.z : 1, end = tile.tokens * (slice + 1) / count;
+      const u32 slice = __ffs(slices) - 1, count = CLUSTER_SPLITS ? CLUSTER_SPLITS : SHARE_SUM ? gridDim.z : 1, end = tile.tokens * (slice + 1) / count;
       begin = tile.tokens * slice / count;
-      add_splits(sums, begin, end, partials);
+      if constexpr (CLUSTER_SPLITS) add_cluster_splits(sums, begin, end);
+      else add_splits(sums, begin, end, partials);
       part.first_token += begin;
       part.tokens = end - begin;
     }
     if (tile.n % 8 == 0 && !epilogue.wide) write_outputs<8>(sums + begin * SUM_STRIDE, part, epilogue);
     else write_outputs<1>(sums + begin * SUM_STRIDE, part, epilogue);
   }
-  if (is_split && SHARE_SUM) leave_splits(counters + number);
+  if constexpr (CLUSTER_SPLITS) wait_for_cluster();  // shared memory must outlast the others' reads
+  else if (is_split && SHARE_SUM) leave_splits(counters + number);
 }

@@ -1,6 +1,8 @@
 // The product of gemv_epilogue.cuh for dense matrices. A block's threads lie along K and hold
 // all their weights in registers, which they fill while the kernel before is still running.
 // Weights are bf16 or, if a float32 scale serves each SCALED_COLUMNS of a row, E4M3 codes.
+// The scales are then the same in each SCALE_ROWS rows.
+// A row that would need a block as large as an SM is taken in ROUNDS, so that blocks overlap.
 #include "branch.cuh"
 #include "gemv_epilogue.cuh"
 #include "mma.cuh"
@@ -9,13 +11,20 @@ constexpr bool CODES = SCALED_COLUMNS > 0;
 constexpr int COLUMNS = CODES ? 16 : 8, VECTORS = COLUMNS / 8;  // in 16 bytes of a row, and x's for those
 static_assert(K % COLUMNS == 0 && SCALED_COLUMNS % (4 * COLUMNS) == 0, "four lanes share a sum, and so a scale");
 static_assert(32 % PAIRS == 0, "one warp finishes all the block's pairs");
-constexpr int CHUNKS = ceil_div(K / COLUMNS, THREADS), INPUTS = CHUNKS * VECTORS;
-constexpr int PARTIALS = THREADS / 4;
+static_assert(ROUNDS == 1 || !(NORM || BRANCH), "those take all of x at once");
+constexpr int CHUNKS = ceil_div(K / COLUMNS, THREADS * ROUNDS), INPUTS = CHUNKS * VECTORS;
+constexpr int PARTIALS = ROUNDS * THREADS / 4;
 constexpr int LANES_PER_PAIR = 32 / PAIRS;
 
 // Where this thread's vector number `i` of x starts, in units of 16 bytes.
 __device__ inline int vector_at(int i) { return (i / VECTORS * THREADS + threadIdx.x) * VECTORS + i % VECTORS; }
-__device__ inline bool is_within(int i) { return K % (COLUMNS * THREADS) == 0 || vector_at(i) < K / 8; }
+__device__ inline bool is_within(int i) { return K == COLUMNS * THREADS * CHUNKS * ROUNDS || vector_at(i) < K / 8; }
+
+// A row past the end of its matrix reads the last one, and reaches only unused sums.
+__device__ inline int row_of(const Share& share, int pair, int second) {
+  const int row = second ? share.rows_of(pair).y : share.rows_of(pair).x;
+  return (N0 | N1 | N2) % (2 * PAIRS) == 0 ? row : min(row, share.rows - 1);
+}
 
 // That vector of a row like x, or zeros past its end.
 __device__ inline uint4 load_vector(const bf16* row, int i) {
@@ -30,12 +39,12 @@ __device__ inline uint4 load_vector(const bf16* row, int i) {
 struct WeightRow {
   uint4 chunks[CHUNKS] = {};
 
-  __device__ void load(const uint4* matrix, int row) {
-    matrix += size_t(row) * (K / COLUMNS) + threadIdx.x;
+  __device__ void load(const uint4* matrix, int row, int round) {
+    matrix += size_t(row) * (K / COLUMNS) + round * CHUNKS * THREADS + threadIdx.x;
 #pragma unroll
     for (int c = 0; c < CHUNKS; c++) {
       uint4& v = chunks[c];
-      if (is_within(c * VECTORS))
+      if (is_within(round * INPUTS + c * VECTORS))
         asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
                      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(matrix + c * THREADS), "l"(l2_policy<true>()) : "memory");
     }
@@ -55,24 +64,29 @@ struct WeightRow {
   }
 };
 
-// The scales of one row of each pair. Four lanes need the same ones, so each holds every fourth pair's.
+// The scales of one row of each pair. Four lanes need the same ones, so each holds every fourth pair's,
+// unless all of a block's are ALIKE.
 struct RowScales {
   static constexpr int GROUP = CODES ? SCALED_COLUMNS : 8;
-  float held[ceil_div(PAIRS, 4)][CHUNKS] = {};
+  static constexpr bool ALIKE = SCALE_ROWS % (2 * PAIRS) == 0 && (EPILOGUE != ROTARY || HEAD_DIM % (2 * PAIRS) == 0);
+  static constexpr int HELD = ALIKE ? 1 : ceil_div(PAIRS, 4);
+  float held[HELD][CHUNKS] = {};
 
-  __device__ RowScales(const Share& share, int second, const float* scales) {
+  __device__ void load(const Share& share, int second, const float* scales, int round) {
 #pragma unroll
-    for (int i = 0; i < ceil_div(PAIRS, 4) * CHUNKS && CODES; i++) {
-      const int2 rows = share.rows_of(min(i / CHUNKS * 4 + int(threadIdx.x % 4), PAIRS - 1));
-      const size_t row = min(second ? rows.y : rows.x, share.rows - 1);
-      const int vector = i % CHUNKS * VECTORS;
+    for (int i = 0; i < HELD * CHUNKS && CODES; i++) {
+      const int pair = ALIKE ? 0 : min(i / CHUNKS * 4 + int(threadIdx.x % 4), PAIRS - 1);
+      const size_t row = row_of(share, pair, second) & -SCALE_ROWS;
+      const int vector = round * INPUTS + i % CHUNKS * VECTORS;
       if (is_within(vector))
         asm volatile("ld.global.L2::cache_hint.f32 %0, [%1], %2;" : "=f"(held[i / CHUNKS][i % CHUNKS])
-                     : "l"(scales + row * (K / GROUP) + u32(vector_at(vector)) / (GROUP / 8)), "l"(l2_policy<true>()) : "memory");
+                     : "l"(scales + row * (K / GROUP) + u32(vector_at(vector)) / (GROUP / 8)), "l"(l2_policy<SCALE_ROWS == 1>()) : "memory");
     }
   }
 
-  __device__ float of(int pair, int chunk) const { return __shfl_sync(ALL_LANES, held[pair / 4][chunk], pair % 4, 4); }
+  __device__ float of(int pair, int chunk) const {
+    return ALIKE ? held[0][chunk] : __shfl_sync(ALL_LANES, held[pair / 4][chunk], pair % 4, 4);
+  }
 };
 
 // x is lifted by 2^64, which keeps its products with codes normal.
@@ -87,10 +101,11 @@ __device__ inline void dot(float (&sums)[4], const uint4& a, const uint4& b, con
   mma(sums, {a.z, b.z, a.w, b.w}, x.z, x.w);
 }
 
-__device__ inline void keep_diagonal(float2* partials, const float (&sums)[4]) {
-  const int g = threadIdx.x % 32 / 4;
-  if (threadIdx.x % 4 == g / 2)
-    partials[threadIdx.x / 4] = g % 2 ? make_float2(sums[1], sums[3]) : make_float2(sums[0], sums[2]);
+// Of each four lanes, the one that has their two sums, and those sums.
+__device__ inline bool has_diagonal() { return threadIdx.x % 4 == threadIdx.x % 32 / 8; }
+
+__device__ inline float2 diagonal(const float (&sums)[4]) {
+  return threadIdx.x / 4 % 2 ? make_float2(sums[1], sums[3]) : make_float2(sums[0], sums[2]);
 }
 
 __device__ inline float2 add_partials(const float2* partials) {
@@ -102,6 +117,19 @@ __device__ inline float2 add_partials(const float2* partials) {
       sum.x += partials[index].x, sum.y += partials[index].y;
   }
   return {warp_reduce<LANES_PER_PAIR>(sum.x, Sum()), warp_reduce<LANES_PER_PAIR>(sum.y, Sum())};
+}
+
+// The first WAVE of blocks multiplies all at once when the inputs are ready, and memory would idle.
+// So once x has `arrived`, the first ASKING_BLOCKS ask L2 for the weights of those that will replace them.
+__device__ inline void ask_ahead(const uint4* w0, const uint4* w1, const uint4* w2, u32 arrived) {
+#if __CUDA_ARCH__ >= 900
+  if (int(blockIdx.x) >= ASKING_BLOCKS || threadIdx.x >= 2 * PAIRS) return;
+  const Share share(blockIdx.x + WAVE);
+  const int second = threadIdx.x % 2;
+  const size_t row = row_of(share, threadIdx.x / 2, second) + (arrived & (gridDim.z - 1));  // zero, but only after the load
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+               :: "l"(share.of(second, w0, w1, w2) + row * (K / COLUMNS)), "n"(K / COLUMNS * 16), "l"(l2_policy<true>()));
+#endif
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv(
@@ -117,14 +145,17 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv(
 
   WeightRow first[PAIRS], second[PAIRS];
   uint4 gain[INPUTS], branch_gain[INPUTS];
+  RowScales first_scales, second_scales;
+  const auto load_weights = [&](int round) {
 #pragma unroll
-  for (int p = 0; p < PAIRS; p++) {
-    const int2 row = share.rows_of(p);
-    first[p].load(share.of(0, w0, w1, w2), min(row.x, share.rows - 1));
-    second[p].load(share.of(1, w0, w1, w2), min(row.y, share.rows - 1));
-  }
-  const RowScales first_scales(share, 0, share.of(0, scales0, scales1, scales2));
-  const RowScales second_scales(share, 1, share.of(1, scales0, scales1, scales2));
+    for (int p = 0; p < PAIRS; p++) {
+      first[p].load(share.of(0, w0, w1, w2), row_of(share, p, 0), round);
+      second[p].load(share.of(1, w0, w1, w2), row_of(share, p, 1), round);
+    }
+    first_scales.load(share, 0, share.of(0, scales0, scales1, scales2), round);
+    second_scales.load(share, 1, share.of(1, scales0, scales1, scales2), round);
+  };
+  load_weights(0);
 #pragma unroll
   for (int c = 0; c < INPUTS && NORM; c++) gain[c] = load_vector(norm_weight, c);
 #pragma unroll
@@ -137,7 +168,9 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv(
   const Packed<2> bias = finisher.biases(bias0, bias1, bias2, 0);
 
   wait_for_inputs();
-  const Packed<2> carried = finisher.residuals(residual);
+  Packed<2> carried = {};  // which has no register to wait in during rounds
+  if constexpr (ROUNDS == 1) carried = finisher.residuals(residual);
+  else if (RESIDUAL && finisher.active) prefetch_l1(residual + finisher.row.x);
   uint4 input[INPUTS];
 #pragma unroll
   for (int c = 0; c < INPUTS; c++) input[c] = load_vector(x, c);
@@ -169,30 +202,39 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv(
       v = {apply_gains<NORM_OFFSET>(v.x, gain[c].x), apply_gains<NORM_OFFSET>(v.y, gain[c].y),
            apply_gains<NORM_OFFSET>(v.z, gain[c].z), apply_gains<NORM_OFFSET>(v.w, gain[c].w)};
     }
-    keep_diagonal(partials[PAIRS + NORM - 1], squares);
+    if (has_diagonal()) partials[PAIRS + NORM - 1][threadIdx.x / 4] = diagonal(squares);
   }
+  if constexpr (ASKING_BLOCKS > 0) ask_ahead(w0, w1, w2, input[0].x);
+#pragma unroll 1
+  for (int round = 0; round < ROUNDS; round++) {
 #pragma unroll
-  for (int c = 0; c < INPUTS && CODES; c++) {
-    const uint4 v = input[c];
-    input[c] = {multiply_pairs(v.x, LIFT_PAIR), multiply_pairs(v.y, LIFT_PAIR), multiply_pairs(v.z, LIFT_PAIR),
-                multiply_pairs(v.w, LIFT_PAIR)};
-  }
-#pragma unroll
-  for (int p = 0; p < PAIRS; p++) {
-    float sums[4] = {};
-#pragma unroll
-    for (int c = 0; c < CHUNKS; c++) {
-      float unscaled[4] = {};
-#pragma unroll
-      for (int i = c * VECTORS; i < (c + 1) * VECTORS; i++) dot(CODES ? unscaled : sums, first[p].vector(i), second[p].vector(i), input[i]);
-      if constexpr (CODES) {
-        const float scales[2] = {first_scales.of(p, c), second_scales.of(p, c)};
-#pragma unroll
-        for (int i = 0; i < 4; i++) sums[i] += unscaled[i] * scales[i / 2];
-      }
+    for (int c = 0; c < INPUTS && CODES; c++) {
+      const uint4 v = input[c];
+      input[c] = {multiply_pairs(v.x, LIFT_PAIR), multiply_pairs(v.y, LIFT_PAIR), multiply_pairs(v.z, LIFT_PAIR),
+                  multiply_pairs(v.w, LIFT_PAIR)};
     }
-    keep_diagonal(partials[p], sums);
+#pragma unroll
+    for (int p = 0; p < PAIRS; p++) {
+      float sums[4] = {};
+      float2 scaled = {};
+#pragma unroll
+      for (int c = 0; c < CHUNKS; c++) {
+        float unscaled[4] = {};
+#pragma unroll
+        for (int i = c * VECTORS; i < (c + 1) * VECTORS; i++) dot(CODES ? unscaled : sums, first[p].vector(i), second[p].vector(i), input[i]);
+        if constexpr (CODES) {
+          scaled.x += diagonal(unscaled).x * first_scales.of(p, c);
+          scaled.y += diagonal(unscaled).y * second_scales.of(p, c);
+        }
+      }
+      if (has_diagonal()) partials[p][round * (THREADS / 4) + threadIdx.x / 4] = CODES ? scaled : diagonal(sums);
+    }
+    if (round == ROUNDS - 1) break;
+    load_weights(round + 1);
+#pragma unroll
+    for (int c = 0; c < INPUTS; c++) input[c] = load_vector(x, (round + 1) * INPUTS + c);
   }
+  if constexpr (ROUNDS > 1) carried = finisher.residuals(residual);
   __syncthreads();
   if (threadIdx.x >= 32) return;
 

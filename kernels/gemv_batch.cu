@@ -239,15 +239,14 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_batch(
     const int* slots, int slot_count, float key_scale, float value_scale,
     const float* logits, const bf16* logit_bias, const float* choice_bias, const float* expert_scales, float routing_scale,
     const int* ids, const float* routing, const int* count, int tokens,
-    const u8* next_w, const u8* next_scales, const u8* next_mins, int code_share, int scale_share,
-    int code_stride, int scale_stride) {
+    const u8* next_w, const u8* next_scales, const u8* next_mins, int code_share, int scale_share) {
   if constexpr (!WAITS_FIRST) let_next_kernel_start();
   extern __shared__ __align__(16) u8 dynamic[];
   Shared& shared = *reinterpret_cast<Shared*>(dynamic);
   const Operands operands{x, {{w0, scales0, mins0}, {w1, scales1, mins1}, {w2, scales2, mins2}}, {bias0, bias1, bias2},
                           {out0, out1, out2}, residual, routing, scale, limit, epsilon,
                           positions, frequencies, factor, slots, slot_count, key_scale, value_scale,
-                          {{next_w, next_scales, next_mins}, code_share, scale_share, code_stride, scale_stride}};
+                          {{next_w, next_scales, next_mins}, code_share, scale_share}};
   for (int span = uniform_warp<THREADS>(); NORM && span < SPANS; span += WARPS) {
     const int column = span * SPAN + threadIdx.x % 32 * 8;
     copy_chunk<true>(reinterpret_cast<u8*>(&shared.gains[span][threadIdx.x % 32]),

@@ -115,8 +115,7 @@ extern "C" __global__ __launch_bounds__(THREADS > 512 ? 1024 : THREADS, MIN_BLOC
     const int* slots, int slot_count, float key_scale, float value_scale,
     const float* logits, const bf16* logit_bias, const float* choice_bias, const float* expert_scales, float routing_scale,
     const int* ids, const float* routing, const int* count, int tokens,
-    const u8* next_w, const u8* next_scales, const u8* next_mins, int code_share, int scale_share,
-    int code_stride, int scale_stride) {
+    const u8* next_w, const u8* next_scales, const u8* next_mins, int code_share, int scale_share) {
   extern __shared__ __align__(16) u8 dynamic[];
   Shared& shared = *reinterpret_cast<Shared*>(dynamic);
   const int warp = uniform_warp<THREADS>(), lane = threadIdx.x % 32;
@@ -135,25 +134,19 @@ extern "C" __global__ __launch_bounds__(THREADS > 512 ? 1024 : THREADS, MIN_BLOC
     if (token >= tokens) return wait_for_inputs();
     if (warp == 0) {  // one warp only: these reads all go to the same few lines of L2
       const Router router{logits, logit_bias, choice_bias, expert_scales, routing_scale};
-      if constexpr (ROUTED && (SUMMED || X & 1)) shared.routes[lane] = choose_route(router, token);
+      if constexpr (ROUTED && SUMMED) shared.routes[lane] = choose_route(router, token);
       else if constexpr (ROUTED) shared.routes[lane].expert = Ranking(router, token).choose(blockIdx.y % SELECTED + 1).expert;
       else if (lane < SELECTED) shared.routes[lane].expert = __ldcg(ids + token * SELECTED + lane);
     }
     __syncthreads();
   }
   const auto route_of = [&](int span) { return SUMMED ? min(span, ALL_SPANS - 1) / SPANS : blockIdx.y % SELECTED; };
-  const auto expert_of = [&](int route) { return X & 2 && STACKED ? shared.routes[route].expert : STACKED ? __shfl_sync(ALL_LANES, shared.routes[route].expert, 0) : 0; };
+  const auto expert_of = [&](int route) { return STACKED ? __shfl_sync(ALL_LANES, shared.routes[route].expert, 0) : 0; };
   const auto weight_of = [&](int route) {  // call after the wait
     return !SUMMED ? 1.f : ROUTED ? shared.routes[route].weight : routing[token * SELECTED + route];
   };
   const PairTiles tiles(share, {w0, scales0, mins0}, {w1, scales1, mins1}, {w2, scales2, mins2});
-
-  // A block with one route asks for that expert's next matrix, and any other for a dense one.
-  const auto prefetch = [&] {
-    const NextWeights following{{next_w, next_scales, next_mins}, code_share, scale_share, code_stride, scale_stride};
-    const int expert = STACKED && !SUMMED ? shared.routes[route_of(0)].expert : 0;
-    if (STACKED && !SUMMED ? in_range(expert, EXPERTS) : blockIdx.y == 0) following.prefetch(expert);
-  };
+  const NextWeights following{{next_w, next_scales, next_mins}, code_share, scale_share};
 
   // A warp's items are its spans in turn, each for all tiles.
   const auto fetch = [&](u32 item) {
@@ -161,7 +154,6 @@ extern "C" __global__ __launch_bounds__(THREADS > 512 ? 1024 : THREADS, MIN_BLOC
     if (span < ALL_SPANS && in_range(expert, EXPERTS))
       tiles.fetch(shared.rings[warp][item % STAGES], tiles.rows(expert, item % TILES), SUMMED ? span % SPANS : span);
     commit_copies();
-    if (X & (SUMMED ? 8 : STACKED ? 4 : 16) && item == ITEMS - 1) prefetch();
   };
 #pragma unroll 1
   for (int item = 0; item < STAGES; item++) fetch(item);
@@ -210,7 +202,7 @@ extern "C" __global__ __launch_bounds__(THREADS > 512 ? 1024 : THREADS, MIN_BLOC
       float sum = 0;
       wait_for_copies<STAGES - 1>();
       __syncwarp();  // lanes read what others copied
-      if (!(X & (SUMMED ? 8 : STACKED ? 4 : 16)) && item == ITEMS - 1) prefetch();
+      if (!STACKED && item == ITEMS - 1) following.prefetch();
       if (in_range(expert, EXPERTS)) {
         const auto fragment = [&](int half) {
           const u8* warp_tile = shared.rings[warp][item % STAGES];

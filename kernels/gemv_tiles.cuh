@@ -31,24 +31,24 @@ struct PairTiles : PairCopier {
 };
 
 // Memory would idle between this kernel's last load and the next one's first, so each of the last
-// blocks asks L2 for a share of the next matrix. The strides are those between the matrices of a stack.
+// blocks asks L2 for a share of the next matrix.
 struct NextWeights {
   static constexpr int MOST_SHARERS = 128;
   Matrix matrix;
-  int code_share, scale_share, code_stride, scale_stride;
+  int code_share, scale_share;
 
-  __device__ void prefetch(u32 expert = 0) const {
+  __device__ void prefetch() const {
 #if __CUDA_ARCH__ >= 900
     const u32 own = gridDim.x - 1 - blockIdx.x;
     if (threadIdx.x != 0 || own >= MOST_SHARERS || !code_share) return;
-    const auto ask = [&](const u8* part, u32 size, u32 stride) {
+    const auto ask = [&](const u8* part, u32 size) {
       if (part && size)
         asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
-                     :: "l"(part + (u64(expert) * stride & ~15ull) + own * size), "r"(size), "l"(l2_policy<true>()));
+                     :: "l"(part + own * size), "r"(size), "l"(l2_policy<true>()));
     };
-    ask(matrix.codes, code_share, code_stride);
-    ask(matrix.scales, scale_share, scale_stride);
-    ask(matrix.mins, scale_share, scale_stride);
+    ask(matrix.codes, code_share);
+    ask(matrix.scales, scale_share);
+    ask(matrix.mins, scale_share);
 #endif
   }
 };

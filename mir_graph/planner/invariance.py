@@ -1,8 +1,8 @@
 """Which graphs can be planned so that a token's results do not depend on the other tokens.
 
-Such a plan sums in one order at every token count. Products run as tiles that each cover all of K,
-attention takes one kind of tile and never splits, recurrent layers work in tiles at fixed
-positions, and no fusion is made that only some steps allow.
+Such a plan sums in one order at every token count. Products run as tiles whose splits of K follow
+from the matrices alone, attention never splits, recurrent layers work in tiles at fixed positions,
+and a fusion that only some steps allow is made only if it rounds alike.
 """
 
 from collections.abc import Iterable

@@ -74,7 +74,7 @@ class Kernel:
     # The percent of an SM's L1 to set aside as shared memory; by default the driver chooses.
     # Neighbours overlap only if both can run under one setting.
     carveout: int | None = None
-    cluster: tuple[Constant, Constant] | None = None  # blocks along x and y that run together
+    cluster: tuple[Constant, Constant, Constant] | None = None  # blocks that run together
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +97,7 @@ class Launch:
     # It lets the next kernel start only after its own wait. Every later one therefore starts after
     # all earlier ones have ended, and may read what those wrote before its own wait.
     releases_late: bool = False
-    # What each block streams: a dense matrix, one route's expert, or all of a token's. Such a
-    # kernel can ask L2 for the next one's weights.
-    streams: Literal["dense", "route", "routes"] | None = None
+    streams: bool = False  # a dense matrix, and so can ask L2 for the next one's weights
     scratch: dict[str, int] = field(default_factory=dict)  # bytes, placed in the arena
     counters: dict[str, int] = field(default_factory=dict)  # bytes that start and end as zeros
 

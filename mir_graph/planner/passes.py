@@ -65,7 +65,7 @@ def _lower(context: Context, group: Group) -> list[Launch]:
         (launch,) = lower(context.narrowed(rows, last), group)
         inside = minimum(maximum(minimum(rows - first, last - rows) + 1, 0), 1)
         grid = launch.grid[0] * inside, *launch.grid[1:]
-        launches.append(replace(launch, grid=grid, rows=(first, last), streams=None))
+        launches.append(replace(launch, grid=grid, rows=(first, last), streams=False))
     return launches
 
 
@@ -152,10 +152,8 @@ def _with_prefetches(context: Context, chain: dict[Key, Launch]) -> dict[Key, La
     products = [key for key in order if isinstance(context.flow.ops[key[0]], Projection)]
     for key, following in pairwise(products):
         if chain[key].streams and chain[following].streams:
-            over = order[following] > order[key] + 1
-            chain[key] = with_prefetch(
-                context, key[0], chain[key], following[0], chain[following], over
-            )
+            is_next = order[following] == order[key] + 1
+            chain[key] = with_prefetch(context, key[0], chain[key], chain[following], is_next)
     return chain
 
 

@@ -25,6 +25,9 @@ class ProductTuning:
     gemv_row_loads: int = 2  # the most of those in one row, before a block grows instead
     gemv_fp8_columns: int = 16384  # the most, for a thread to have one load of a row
     gemv_spare_registers: int = 24  # beyond those that hold weights and inputs
+    gemv_round_columns: int = 7168  # the most in a round, of an FP8 row that takes several
+    gemv_fp8_ahead_bytes: int = 3 << 20  # of later blocks' weights, which the first ask L2 for
+    gemv_bf16_ahead_bytes: int = 0
 
     # One token through packed weights or experts.
     ring_block_warps: int = 16  # the most in a block
@@ -32,14 +35,9 @@ class ProductTuning:
     ring_block_bytes: int = 96 * 1024  # of weights, for a block whose ring has one stage
     ring_bytes: int = 160 * 1024  # of one kernel on an SM
     single_routes: float = 0.125  # for each expert, up to which a repeated one is read again
+    ring_expert_bytes: int = 12 << 20  # the most that a token's routes take of one stack
 
     prefetch_bytes: int = 6 << 20  # of the next product's weights, which a streamed one asks L2 for
-    prefetch_expert_bytes: int = 8 << 20  # the same, of all its routes' experts
-    prefetch_after_experts: int = 6 << 20
-    x: int = 0
-    prefetch_over_bytes: int = 0
-    ring_whole_bytes: int = 0
-    ring_whole_expert_bytes: int = 0
 
     # A few tokens, in the columns of `mma`.
     batch_from: int = 2
@@ -60,18 +58,19 @@ class ProductTuning:
     batch_dense_warps: int = 16  # on an SM
     batch_expert_warps: int = 16
     batch_ring_bytes: int = 84 * 1024  # on an SM, which leaves room for attention to start
+    batch_deep_ring_bytes: int = 206 * 1024  # instead, for 3 to 8 tokens through long rows of bf16
+    batch_deep_columns: int = 4096  # from which a row is that long
     batch_expert_ring_bytes: int = 140 * 1024
+    batch_expert_block_bytes: int = 98 * 1024  # the most of that for one block
     batch_sums_bytes: int = 40 * 1024  # on an SM
     batch_least_tiles: int = 2  # for a block, before an SM gets a further one
 
-    gemm_ring_bytes: int = 100 * 1024  # of a memory-bound tile; two blocks fit an SM
-    gemm_alone_ring_bytes: int = 224 * 1024  # where an invariant plan has too few tiles for that
-    gemm_alone_lags: int = 1
-    gemm_alone_l2_bytes: int = 16 << 20  # of weights beyond the rings, asked for before the wait
-    gemm_l2_bytes: int = 0
+    gemm_ring_bytes: int = 110 * 1024  # of a memory-bound tile; two blocks fit an SM
+    gemm_alone_ring_bytes: int = 220 * 1024  # where there is one block for each SM
+    gemm_pace: float = 0.8  # the share of the bandwidth that filling a ring before the wait takes
     gemm_wide_stages: int = 6
-    gemm_lends: int = 1
     gemm_blocks_per_sm: float = 2.0  # splits of K fill the GPU to this
+    gemm_cluster_blocks_per_sm: float = 1.5  # or to this in clusters, which leave gaps
     gemm_tall_cost: float = 0.92  # of the same work in tiles of 192 weight rows, against 128
     gemm_pairs_from: int = 129  # tokens from which pairs of the widest tiles share x
     join_shared_from: int = 64  # tokens in a tile, from which its splits share out their sum

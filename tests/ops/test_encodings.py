@@ -1,6 +1,7 @@
 """Products and lookups over zero points, FP8, NVFP4 and K-quants, on each kind of kernel."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -77,6 +78,19 @@ def test_every_kernel_decodes_every_format(backend, form, k):
             assert_close(runner.read(name), values, 0.05 if exact else 2)
 
 
+@SAME_ON_EVERY_CARD
+@pytest.mark.parametrize(("n", "k"), [(72, 14336), (70, 7296), (4100, 4096)])
+def test_one_token_through_fp8_in_rounds_or_in_waves(backend, n, k):
+    case, x, added = Case(), normal(0, 1, k), normal(1, 1, n)
+    matrix, values = encoded(case, (n, k), "fp8")
+    product = ops.linear(case.input("x", x), matrix)
+    case.graph.output("out", ops.add(product, case.input("r", added)))
+    with executor(case.graph, backend, case.data) as runner:
+        assert kernels_of(runner.plan) == ["gemv"]
+        runner.launch()
+        assert_close(runner.read("out"), x @ values.T + added)
+
+
 def through_experts(form, tokens):
     """Each route's own input, and then each token's. One id is out of range."""
     case, routing = Case(), uniform("routing", (tokens, 2))
@@ -148,6 +162,26 @@ def test_from_17_tokens_an_fp8_checkpoint_rounds_its_inputs(backend, tokens):
         # Without FP8 tensor cores, a weight and its scale become one bf16 operand.
         for name, values in expected(in_bf16="gemm_packed" in kernels).items():
             assert_close(runner.read(name), values, 6 if name == "gated" else 2)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 32, 300])
+def test_fp8_whose_rows_share_scales_in_bands(backend, tokens):
+    case, x, shape = Case(), normal(0, tokens, 1152), (328, 1152)
+    reader, stored = Fp8(rounds_inputs=True), fp8("w", *shape, lambda *_: (3, 9))
+    parts = reader.repack({"codes": stored["weight"], "scales": stored["weight_scale"]}, shape)
+    resident = reader.resident(shape)
+    declared = {
+        part: case.weight(part, parts[part], dtype)
+        for part, (_, dtype) in resident.parts(shape).items()
+    }
+    matrix = replace(resident.matrix(declared), banded=True)
+    case.graph.output("out", ops.linear(case.input("x", x), matrix))
+    with executor(case.graph, backend, case.data) as runner:
+        runner.launch()
+        values = resident.values(parts)
+        values = rounded(values) if "gemm_packed" in kernels_of(runner.plan) else values
+        inputs = rounded_to_fp8(x.astype(np.float32)) if tokens > 16 else x
+        assert_close(runner.read("out"), inputs @ values.T, 2)
 
 
 def normed_fp8_product(tokens, k=1152, also_read=False):

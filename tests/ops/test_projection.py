@@ -93,7 +93,7 @@ def test_the_widest_tiles_share_x_in_pairs(backend):
     g.output("out", ops.linear(x, w["w"]))
     regimes = mg.plan(g, device="h100").regimes
     clusters = [[launch and launch.kernel.cluster for launch in r.launches] for r in regimes]
-    assert clusters == [[None]] * 8 + [[(1, 2)]] * 2
+    assert clusters == [[None]] * 8 + [[(1, 2, 1)]] * 2
     check_all_counts(g, backend, data, {"out": data["x"] @ data["w"].T})
 
 

@@ -47,3 +47,39 @@ def test_a_card_that_overlaps_kernels_but_has_no_wgmma(backend):
     if backend == "cuda" and not local_device().can_stand_in_for(plan.device):
         pytest.skip("this card cannot run a B200's plan")
     assert_close(run(plan, backend, case.data), x + x @ u.T @ d.T, 4)
+
+
+COUNTS = 1, 16, 17, 40, 64, 100, 200, 700
+
+
+@pytest.mark.parametrize("form", ["bf16", (4, 64, "bf16")], ids=str)
+@pytest.mark.parametrize("sizes", [(1000,), (1152, 384, 384), (1600, 1600), (9216,)], ids=str)
+def test_an_invariant_product_has_one_order_of_sums_for_any_tokens(gpu_backend, form, sizes):
+    """These are split in four, in three, in two and not at all, and their rows are staggered."""
+    case, x = Case(), normal(0, COUNTS[-1], 1280)
+    given = case.input("x", x, rows=case.graph.variable("tokens", 1, len(x)))
+    matrices = [case.matrix(f"w{i}", (size, 1280), form) for i, size in enumerate(sizes)]
+    for i, (matrix, _) in enumerate(matrices):
+        case.graph.output(f"out{i}", ops.linear(given, matrix))
+    plan = make_plan(case.graph, local_device(), PlanOptions(invariant=True))
+    with executor(plan, gpu_backend, case.data) as runner:
+        for i, (_, values) in enumerate(matrices):
+            runner.launch(tokens=len(x))
+            whole = runner.read(f"out{i}")
+            assert_close(whole, x @ values.T)
+            for tokens in COUNTS:
+                poison(runner)
+                runner.launch(tokens=tokens)
+                assert_same_bits(runner.read(f"out{i}")[:tokens], whole[:tokens])
+
+
+@pytest.mark.parametrize("tokens", [13, 30, 64])
+def test_few_tokens_join_their_splits_in_a_cluster(backend, tokens):
+    case, x, added = Case(), normal(0, tokens, 4352), normal(1, tokens, 1000)
+    matrix, values = case.matrix("w", (1000, 4352), "bf16")
+    product = ops.linear(case.input("x", x), matrix)
+    case.graph.output("out", ops.add(product, case.input("r", added)))
+    (launch,) = mg.plan(case.graph, device="h100").regimes[0].launches
+    assert launch.kernel.cluster == (1, 1, 8)
+    assert not launch.scratch
+    assert_close(run(case.graph, backend, case.data), x @ values.T + added)

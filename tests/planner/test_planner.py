@@ -49,13 +49,11 @@ def test_a_packed_product_prefetches_the_next_ones_weights_unless_attention_lies
     assert [a["next_w"].buffer for a in first[:4]] == [None, *(a["w0"].buffer for a in first[2:])]
 
 
-def test_experts_are_prefetched_only_by_a_kernel_that_has_their_routes():
-    launches = model_plan("plans/qwen3-30b-a3b-4bit.json", max_batch=1).regimes[0].launches
-    _, _, router, up, down, qkv = [x.arguments for x in launches if "next_w" in x.arguments][:6]
-    assert router["next_w"].buffer is None
-    assert (up["next_mins"], down["next_scales"]) == (down["mins0"], qkv["scales0"])
-    assert (up["code_stride"].value, up["scale_stride"].value) == (2048 * 384, 2048 * 24)
-    assert up["code_share"].value == 16 * up["scale_share"].value > 0
+def test_experts_are_never_prefetched_and_heavy_ones_take_the_batch_kernel():
+    launches = model_plan("plans/gpt-oss-20b.json", max_batch=1).regimes[0].launches
+    up, down = [launch for launch in launches if "next_w" in launch.arguments][:2]
+    assert (up.kernel.name, down.kernel.name) == ("gemv_batch", "gemv_ring")
+    assert up.arguments["next_w"].buffer is down.arguments["next_w"].buffer is None
 
 
 def test_each_window_gets_one_schedule(tiny):

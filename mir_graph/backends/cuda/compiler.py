@@ -71,7 +71,7 @@ def _source(kernel: Kernel) -> str:
         raise GraphError(f"the plan names a kernel that this release lacks: {kernel.name!r}")
     constants = "".join(f"constexpr int {name} = {value:d};\n" for name, value in kernel.constants)
     if kernel.cluster:
-        constants += "#define CLUSTER_DIMS __cluster_dims__({:d}, {:d}, 1)\n".format(
+        constants += "#define CLUSTER_DIMS __cluster_dims__({:d}, {:d}, {:d})\n".format(
             *kernel.cluster
         )
     return f'{constants}#include "{kernel.name}.cu"\n'

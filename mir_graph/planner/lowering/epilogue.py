@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mir_graph.ops.elementwise import Add, GatedActivation
+from mir_graph.ops.encodings import BAND_ROWS
 from mir_graph.ops.kv import KVScatter
 from mir_graph.ops.packed import Format
 from mir_graph.ops.projection import Linear, Projection
@@ -52,6 +53,11 @@ class Projections(NamedTuple):
     epilogue: Epilogue
     format: Format = Format()
     ops: Sequence[Projection] = ()
+
+    @property
+    def scale_rows(self) -> int:
+        """Those that have the same scales, in every matrix."""
+        return BAND_ROWS if self.ops and all(op.banded for op in self.ops) else 1
 
 
 def projections(context: Context, group: Group) -> Projections:

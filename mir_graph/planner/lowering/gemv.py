@@ -26,7 +26,9 @@ def through_registers(context: Context, group: Group) -> Launch:
     epilogue, tuning = streaming.epilogue_part(context, group, p), context.tuning
     branch, codes = streaming.branch_part(context, group), p.format.packed
     inputs = 1 + codes  # vectors of x, for one of weights
-    vectors = p.k // (8 * inputs)
+    is_plain = not (epilogue.constants["NORM"] or branch.constants["BRANCH"])
+    rounds = ceil_div(p.k, tuning.gemv_round_columns) if codes and is_plain else 1
+    vectors = ceil_div(p.k // (8 * inputs), rounds)
     most_loads = max(tuning.gemv_row_loads // inputs, ceil_div(vectors, 1024))
     row_loads = min(ceil_div(vectors, tuning.gemv_threads), most_loads)
     threads = round_up(ceil_div(vectors, row_loads), 32)
@@ -35,14 +37,22 @@ def through_registers(context: Context, group: Group) -> Launch:
     held = row_loads * (2 * pairs * (4 + codes) + 4 * inputs * like_x)
     registers = round_up(held + tuning.gemv_spare_registers, 8)
     resident = min(4 * (_LANE_REGISTERS // registers), 48) * 32 // threads
+    per_sm, blocks = max(1, min(resident, 16)), streaming.blocks_of(p, pairs)
+    wave = per_sm * context.device.multiprocessors
+    ahead = tuning.gemv_fp8_ahead_bytes if codes else tuning.gemv_bf16_ahead_bytes
+    asking = min(ahead // (2 * pairs * vectors * 16), wave, blocks - wave)
     variant = kernel(
         "gemv",
         carveout=tuning.one_token_carveout,
         K=p.k,
         SCALED_COLUMNS=p.format.group if codes else 0,
+        SCALE_ROWS=p.scale_rows,
         THREADS=threads,
         PAIRS=pairs,
-        MIN_BLOCKS=max(1, min(resident, 16)),
+        ROUNDS=rounds,
+        MIN_BLOCKS=per_sm,
+        WAVE=wave,
+        ASKING_BLOCKS=max(0, asking) if rounds == 1 and context.device.tma else 0,
         **epilogue.constants,
         **branch.constants,
     )
@@ -56,7 +66,7 @@ def through_registers(context: Context, group: Group) -> Launch:
         **streaming.rotation_arguments(context, group),
     }
     reason = f"one token: a block streams {2 * pairs} weight rows through registers"
-    grid = streaming.blocks_of(p, pairs) * minimum(t.x.rows, 1), 1, 1
+    grid = blocks * minimum(t.x.rows, 1), 1, 1
     return Launch(variant, grid, (threads, 1, 1), arguments, reason)
 
 
@@ -87,15 +97,13 @@ def through_rings(context: Context, group: Group) -> Launch:
     stage_bytes = sum(warp_tile_bytes(p.format, p.k))
     spans = ceil_div(p.k, SPAN) * (selected if summed else 1)
     room = min(tuning.ring_bytes, device.shared_bytes * 3 // 4)
-    # A sum over routes fetches all its weights before its wait, if they fit one round.
-    most_warps = resident if summed and spans <= resident else tuning.ring_block_warps
+    all_tiles = streaming.blocks_of(p, 8) * products
+    # These fetch all their weights before their wait, if they fit one round.
+    is_short = summed or all_tiles <= device.multiprocessors
+    most_warps = resident if is_short and spans <= resident else tuning.ring_block_warps
     rounds = ceil_div(spans, min(most_warps, room // stage_bytes))
     warps = ceil_div(spans, rounds)
     per_sm = max(1, min(resident // warps, room // (warps * stage_bytes)))
-    all_tiles = streaming.blocks_of(p, 8) * products
-    sm_bytes = ceil_div(all_tiles, device.multiprocessors) * rounds * warps * stage_bytes
-    whole = sm_bytes <= (tuning.ring_whole_expert_bytes if stacked else tuning.ring_whole_bytes)
-    per_sm = 1 if whole else per_sm
     depth = room // (per_sm * warps * stage_bytes)
     # With no second stage, only short blocks keep loads in flight: one starts as another ends.
     short = max(1, tuning.ring_block_bytes // (spans * stage_bytes))
@@ -106,8 +114,6 @@ def through_rings(context: Context, group: Group) -> Launch:
     beside = _bytes_beside_rings(warps, tiles)
     depth = min(depth, (device.shared_bytes - _STATIC_BYTES - beside) // (warps * stage_bytes))
     stages = max(1, min(rounds * tiles // 2, depth))  # fetching all at once measures slower
-    if (whole and not tuning.x & 128) or (stacked and tuning.x & 64):
-        stages = min(rounds * tiles, depth)
     variant = kernel(
         "gemv_ring",
         shared_bytes=warps * stages * stage_bytes + beside,
@@ -117,7 +123,6 @@ def through_rings(context: Context, group: Group) -> Launch:
         PAIRS=8 * tiles,
         STAGES=stages,
         SUMMED=summed,
-        X=tuning.x & (10 if summed else 7 if stacked else 16),
         **warp_tile_constants(context, p.format, p.k, p.ops),
         **epilogue.constants,
         **branch.constants,
@@ -149,5 +154,5 @@ def through_rings(context: Context, group: Group) -> Launch:
         arguments,
         reason,
         releases_late=streaming.releases_late(routes),
-        streams="routes" if summed else "route" if stacked else "dense",
+        streams=not stacked,
     )

@@ -41,18 +41,21 @@ def _columns(context: Context, op: Projection, t: Operands) -> int:
     return next(columns for columns in (2, 4, 8, 16) if columns >= min(tokens, most))
 
 
-def _shape(context: Context, spans: int, stage_bytes: int, columns: int, gains: int) -> BatchShape:
+def _shape(
+    context: Context, spans: int, stage_bytes: int, columns: int, gains: int, deep: bool
+) -> BatchShape:
     """A quarter of shared memory is left for sums, and `gains` bytes for a norm's weights."""
     tuning, shared_bytes = context.tuning, context.device.shared_bytes
     for_rings = min(shared_bytes * 2 // 3, shared_bytes * 3 // 4 - gains - _TABLES_BYTES)
     most = min(tuning.batch_block_warps, for_rings // stage_bytes)
-    if columns > 8 and spans > most:  # a loop over spans does not fit 128 registers
+    # With more columns, a loop over spans does not fit 128 registers.
+    if deep or (columns > 8 and spans > most):
         most = min(most, 8)
     rounds = ceil_div(spans, most)
     warps, prefetches = ceil_div(spans, rounds), rounds > 1 and columns <= 8
     registers = round_up(4 * columns * (1 + prefetches) + tuning.batch_spare_registers, 8)
     resident = min(_SM_REGISTERS // 32 // registers // 4 * 4, shared_bytes * 2 // 3 // stage_bytes)
-    return BatchShape(warps, max(1, min(8, resident // warps)), prefetches)
+    return BatchShape(warps, 1 if deep else max(1, min(8, resident // warps)), prefetches)
 
 
 def through_columns(context: Context, group: Group, p: Projections) -> Launch:
@@ -63,7 +66,11 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
     spans, stage_bytes = ceil_div(p.k, SPAN), sum(warp_tile_bytes(p.format, p.k))
     columns, stacked = _columns(context, op, t), isinstance(op, Experts)
     gains = 2 * SPAN * (spans if epilogue.constants["NORM"] else 1)
-    warps, resident, prefetches = _shape(context, spans, stage_bytes, columns, gains)
+    # Sixteen warps would have room for one stage each, so fewer take a deeper ring.
+    deep = (
+        not (stacked or p.format.packed) and columns in (4, 8) and p.k >= tuning.batch_deep_columns
+    )
+    warps, resident, prefetches = _shape(context, spans, stage_bytes, columns, gains, deep)
 
     all_tiles, token_tiles = streaming.blocks_of(p, 8), ceil_div(tokens, columns)
     if stacked:  # whatever the routes are, they share out one wave of blocks
@@ -93,12 +100,11 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
     counts = 4 * round_up(routes.constants["EXPERTS"] + 1, 32)
     segments = counts + (4 * routes.constants["ROUTED"] + 2) * round_up(route_count, 32) + 32
     beside = pass_tiles * tile_sums + gains + per_column + segments
-    ring = min(
-        (tuning.batch_expert_ring_bytes if stacked else tuning.batch_ring_bytes) // per_sm,
-        room - beside,
-    )
+    ring = (tuning.batch_deep_ring_bytes if deep else tuning.batch_ring_bytes) // per_sm
+    if stacked:
+        ring = min(tuning.batch_expert_ring_bytes // per_sm, tuning.batch_expert_block_bytes)
     items = ceil_div(spans, warps) * run
-    stages = max(1, min(items, ring // (warps * stage_bytes)))
+    stages = max(1, min(items, min(ring, room - beside) // (warps * stage_bytes)))
     shared_bytes = warps * stages * stage_bytes + beside
     variant = kernel(
         "gemv_batch",
@@ -137,5 +143,5 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
         arguments,
         reason,
         releases_late=streaming.releases_late(routes),
-        streams=None if stacked else "dense",
+        streams=not stacked,
     )

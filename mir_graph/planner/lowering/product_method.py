@@ -29,7 +29,11 @@ def method_for(context: Context, op: Projection, t: Operands) -> Method:
         return Method.TILES
     if isinstance(op, Experts):
         routes = tokens * t.ids.width
-        if tokens < tuning.batch_experts_from or routes <= t.weight.rows * tuning.single_routes:
+        is_few = (
+            tokens < tuning.batch_experts_from or routes <= t.weight.rows * tuning.single_routes
+        )
+        is_light = t.ids.width * t.weight.row_bytes <= tuning.ring_expert_bytes
+        if is_few and (is_light or op.routing):  # a ring also sums the routes
             return Method.RING
         most = min(_BATCH_MAX_ROUTES, t.weight.rows * tuning.batch_expert_routes)
         return Method.BATCH if routes <= most else Method.TILES

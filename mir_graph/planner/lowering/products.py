@@ -18,7 +18,8 @@ from mir_graph.planner.lowering.epilogue import (
     projections,
 )
 from mir_graph.planner.lowering.fp8_inputs import round_to_fp8
-from mir_graph.planner.lowering.gemm import Groups, tiled
+from mir_graph.planner.lowering.gemm import tiled
+from mir_graph.planner.lowering.gemm_tilings import Groups
 from mir_graph.planner.lowering.gemv_batch import through_columns
 from mir_graph.planner.lowering.product_method import Method, method_for
 from mir_graph.planner.lowering.rowwise import gather, spread
