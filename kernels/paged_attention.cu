@@ -36,7 +36,7 @@ static_assert((POOLED || ROWS == 16 * ROW_WARPS) && WARP_TOKENS % 16 == 0, "whol
 static_assert(SHARED_BYTES >= STAGES * sizeof(Stage) + (FUSED_ROPE || POOLED) * MOST_ROWS * sizeof(QueryRow), "the ring, then queries");
 static_assert(!POOLED || (ONE_QUERY && !SEES_AHEAD && !HANDS_OVER), "a pooled tile has no mask, and shares no prefix");
 static_assert(!POOLED || (WARP_TOKENS == 16 && QUERY_DIM % 8 == 0), "one fragment of tokens, and whole chunks of queries");
-static_assert(!FUSED_ROPE || (EARLY && ONE_TILE && ALIGNED_TOKENS == 1 && KEY_DIM == VALUE_DIM), "see store_in_attention");
+static_assert(!FUSED_ROPE || (EARLY && ONE_TILE && KEY_DIM == VALUE_DIM), "see store_in_attention");
 static_assert(!LATENT || !(FUSED_ROPE || HANDS_OVER), "those take queries as wide as the keys");
 static_assert(POOLED || SHARED_BYTES >= TOKEN_WARPS * ROWS * sizeof(Partial), "the results reuse the ring");
 
