@@ -57,7 +57,7 @@ def rows() -> Iterator[Row]:
     backend, source = open_backend("cuda"), find_source(REQUEST)
     vision = source.blueprint.vision
     image = Image.merge("RGB", [Image.effect_noise((512, 512), 60) for _ in range(3)])
-    tile = vision._tile(image)
+    tile = vision.tile(image)
     pixels = torch.from_numpy(widen(vision.processor.normalized(image)))[None]
     with torch.device("cuda"):
         peer = Peer()

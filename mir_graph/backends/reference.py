@@ -29,6 +29,7 @@ from mir_graph.errors import OutOfMemoryError
 from mir_graph.graph.expr import Expr, Values, evaluate, round_up
 from mir_graph.graph.op import Operands
 from mir_graph.graph.tensor import NUMPY_TYPES, HostArray, narrow
+from mir_graph.ops.attention import Attention
 from mir_graph.ops.projection import Linear, Projection
 from mir_graph.ops.sample import random_bits
 from mir_graph.planner.device import CARDS
@@ -229,8 +230,11 @@ class ReferenceRunner(Runner):
             return np.array(node.messages[name], np.int32)
         buffer = node.buffers.get(name) or self.bindings.buffers.get(name)
         buffer = buffer or self.internal[self._regime].get(name)
-        if buffer is None:  # fused away: the kernel has it in registers, unrounded
-            return np.empty(spec.shape_at(values), "int32" if spec.dtype == "int32" else "float32")
+        if buffer is None:  # fused away: the kernel has it in registers, and rounds only a query
+            ops = (self.plan.ops[index] for index in node.launch.ops)
+            is_query = any(isinstance(op, Attention) and op.query == name for op in ops)
+            dtype = spec.dtype if is_query or spec.dtype == "int32" else "float32"
+            return np.empty(spec.shape_at(values), NUMPY_TYPES[dtype])
         return dlpack.host_array(buffer.view(0, spec.shape_at(values), spec.dtype))
 
     def run_node(self, regime: int, node: int) -> None:

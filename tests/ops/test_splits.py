@@ -7,7 +7,16 @@ from mir_graph import ops
 from mir_graph.backends import local_device
 from mir_graph.planner.plan import make_plan
 from mir_graph.planner.plan_options import PlanOptions
-from tests.harness import assert_close, assert_same_bits, executor, kernels_of, normal, poison, run
+from tests.harness import (
+    assert_close,
+    assert_same_bits,
+    executor,
+    kernels_of,
+    normal,
+    poison,
+    rounded,
+    run,
+)
 from tests.ops.matrices import Case
 
 
@@ -66,7 +75,7 @@ def test_an_invariant_product_has_one_order_of_sums_for_any_tokens(gpu_backend, 
         for i, (_, values) in enumerate(matrices):
             runner.launch(tokens=len(x))
             whole = runner.read(f"out{i}")
-            assert_close(whole, x @ values.T)
+            assert_close(whole, x @ rounded(values).T)  # a tile rounds each weight to bf16
             for tokens in COUNTS:
                 poison(runner)
                 runner.launch(tokens=tokens)

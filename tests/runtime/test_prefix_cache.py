@@ -101,10 +101,7 @@ def test_images_are_matched_by_their_content(load, name):
 
 @pytest.mark.parametrize(
     ("name", "invariant"),
-    [
-        *((name, False) for name in ("llama", "qwen2", "qwen3_vl", "qwen3_5")),
-        pytest.param("qwen3_5", True, marks=pytest.mark.gpu),
-    ],
+    [*((name, False) for name in ("llama", "qwen2", "qwen3_vl", "qwen3_5")), ("qwen3_5", True)],
 )
 def test_random_prompts_in_a_small_pool_match_runs_without_the_cache(
     load, name, invariant, monkeypatch
