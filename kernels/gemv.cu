@@ -1,5 +1,6 @@
 // The product of gemv_epilogue.cuh for dense matrices. A block's threads lie along K and hold
 // all their weights in registers, which they fill while the kernel before is still running.
+// The first WAVE of blocks asks for a row every `pace` cycles: a burst would hold up that kernel's last loads.
 // Weights are bf16 or, if a float32 scale serves each SCALED_COLUMNS of a row, E4M3 codes.
 // The scales are then the same in each SCALE_ROWS rows.
 // A row that would need a block as large as an SM is taken in ROUNDS, so that blocks overlap.
@@ -139,23 +140,24 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv(
     const bf16* residual, float scale, float limit, const bf16* norm_weight, float epsilon,
     const bf16* branch, const bf16* branch_weight, float branch_epsilon, const bf16* branch_scalar, bf16* joined,
     const int* positions, const float* frequencies, float factor,
-    const int* slots, int slot_count, float key_scale, float value_scale) {
+    const int* slots, int slot_count, float key_scale, float value_scale, int pace) {
   let_next_kernel_start();
   const Share share(blockIdx.x);
 
   WeightRow first[PAIRS], second[PAIRS];
   uint4 gain[INPUTS], branch_gain[INPUTS];
   RowScales first_scales, second_scales;
-  const auto load_weights = [&](int round) {
+  const auto load_weights = [&](int round, u32 gap) {
+    const u32 start = gap ? clock() : 0;
 #pragma unroll
-    for (int p = 0; p < PAIRS; p++) {
-      first[p].load(share.of(0, w0, w1, w2), row_of(share, p, 0), round);
-      second[p].load(share.of(1, w0, w1, w2), row_of(share, p, 1), round);
+    for (int i = 0; i < 2 * PAIRS; i++) {
+      while (i && gap && u32(clock()) - start < i * gap) {}
+      (i % 2 ? second : first)[i / 2].load(share.of(i % 2, w0, w1, w2), row_of(share, i / 2, i % 2), round);
     }
     first_scales.load(share, 0, share.of(0, scales0, scales1, scales2), round);
     second_scales.load(share, 1, share.of(1, scales0, scales1, scales2), round);
   };
-  load_weights(0);
+  load_weights(0, blockIdx.x < WAVE ? pace : 0);
 #pragma unroll
   for (int c = 0; c < INPUTS && NORM; c++) gain[c] = load_vector(norm_weight, c);
 #pragma unroll
@@ -230,7 +232,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv(
       if (has_diagonal()) partials[p][round * (THREADS / 4) + threadIdx.x / 4] = CODES ? scaled : diagonal(sums);
     }
     if (round == ROUNDS - 1) break;
-    load_weights(round + 1);
+    load_weights(round + 1, 0);
 #pragma unroll
     for (int c = 0; c < INPUTS; c++) input[c] = load_vector(x, (round + 1) * INPUTS + c);
   }

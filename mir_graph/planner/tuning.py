@@ -26,7 +26,8 @@ class ProductTuning:
     gemv_fp8_columns: int = 16384  # the most, for a thread to have one load of a row
     gemv_spare_registers: int = 24  # beyond those that hold weights and inputs
     gemv_round_columns: int = 7168  # the most in a round, of an FP8 row that takes several
-    gemv_fp8_ahead_bytes: int = 3 << 20  # of later blocks' weights, which the first ask L2 for
+    gemv_pace: float = 1.2  # the share of the bandwidth at which the first blocks ask for rows
+    gemv_fp8_ahead_bytes: int = 6 << 20  # of later blocks' weights, which the first ask L2 for
     gemv_bf16_ahead_bytes: int = 0
 
     # One token through packed weights or experts.

@@ -6,6 +6,7 @@ from mir_graph.graph.expr import ceil_div
 from mir_graph.planner.context import Context
 from mir_graph.planner.launch import Argument, Scalar, TensorMap, read
 from mir_graph.planner.lowering.epilogue import TOKEN_TILES, Projections
+from mir_graph.planner.lowering.prefetches import pace_of
 from mir_graph.planner.lowering.warp_tiles import (
     SPAN,
     matrix_arguments,
@@ -18,7 +19,6 @@ from mir_graph.planner.tuning import PACKED_TILINGS
 
 _DEPTH = 64
 _WIDE_RING_BYTES = 224 * 1024
-_CLOCK_HERTZ = 1.75e9
 
 
 class Groups(NamedTuple):
@@ -122,7 +122,6 @@ def _hopper_tiling(
         stages = tuning.gemm_alone_ring_bytes // stage_bytes
     else:
         stages = tuning.gemm_ring_bytes // stage_bytes
-    step_seconds = blocks * rows * _DEPTH * 2 / (tuning.gemm_pace * context.device.bandwidth)
     constants = {
         "STAGES": stages,
         "FP8_OPERANDS": token_scales is not None,
@@ -139,7 +138,7 @@ def _hopper_tiling(
     operands |= {name: read(tensor, early=True) for name, tensor in numbered("scales", scales)}
     operands |= {
         "token_scales": read(token_scales),
-        "pace": Scalar(int(step_seconds * _CLOCK_HERTZ)),
+        "pace": pace_of(context, blocks * rows * _DEPTH * 2, tuning.gemm_pace),
         "k": Scalar(k),
     }
     copiers = 128 * (rows == 128) if token_scales and is_widest else 32 * (rows <= 128)

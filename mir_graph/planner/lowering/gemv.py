@@ -7,7 +7,7 @@ from mir_graph.planner.context import Context, Group
 from mir_graph.planner.launch import Launch, kernel, read
 from mir_graph.planner.lowering import streaming
 from mir_graph.planner.lowering.epilogue import projections
-from mir_graph.planner.lowering.prefetches import NO_PREFETCH
+from mir_graph.planner.lowering.prefetches import NO_PREFETCH, pace_of
 from mir_graph.planner.lowering.warp_tiles import (
     SPAN,
     matrix_arguments,
@@ -64,6 +64,7 @@ def through_registers(context: Context, group: Group) -> Launch:
         **epilogue.arguments,
         **branch.arguments,
         **streaming.rotation_arguments(context, group),
+        "pace": pace_of(context, min(blocks, wave) * vectors * 16, tuning.gemv_pace),
     }
     reason = f"one token: a block streams {2 * pairs} weight rows through registers"
     grid = blocks * minimum(t.x.rows, 1), 1, 1

@@ -1,4 +1,4 @@
-"""The weights that a streaming kernel asks L2 for on behalf of the next: gemv_tiles.cuh's."""
+"""Weights that are fetched early: the pace of a kernel's own, and its share of the next one's."""
 
 from dataclasses import replace
 
@@ -8,10 +8,17 @@ from mir_graph.planner.launch import Argument, Launch, Pointer, Scalar, read
 _PARTS = "w", "scales", "mins"
 _SHARES = "code_share", "scale_share"
 _MOST_SHARERS = 128  # blocks
+_CLOCK_HERTZ = 1.75e9
 NO_PREFETCH: dict[str, Argument] = {
     **{f"next_{part}": read(None) for part in _PARTS},
     **dict.fromkeys(_SHARES, Scalar(0)),
 }
+
+
+def pace_of(context: Context, size: int, share: float) -> Scalar:
+    """The cycles in which so many bytes arrive at that share of the bandwidth."""
+    device = context.device
+    return Scalar(int(size / (share * device.bandwidth) * _CLOCK_HERTZ) * device.programmatic_edges)
 
 
 def with_prefetch(
