@@ -47,7 +47,7 @@ _NEMOTRON = {
     "n_groups": 2,
     "ssm_state_size": 64,
     "conv_kernel": 4,
-    "time_step_min": 0.25,  # high enough to matter
+    "time_step_min": 0.25,  # only for initializing, and high enough to show if taken as a floor
     "layer_norm_epsilon": 1e-5,
     "attention_bias": False,
     "mlp_bias": False,
@@ -71,7 +71,8 @@ _NEMOTRON_MOE = {
 HYBRIDS = {
     "nemotron_h": _NEMOTRON | {"hybrid_override_pattern": "M*-M"},
     "nemotron_h-moe": _NEMOTRON_MOE,
-    "nemotron_h-latent": _NEMOTRON_MOE | {"moe_latent_size": 64, "n_group": 4, "topk_group": 2},
+    "nemotron_h-latent": _NEMOTRON_MOE
+    | {"moe_latent_size": 64, "n_group": 4, "topk_group": 2, "time_step_limit": [0.25, math.inf]},
     "qwen3_5": _QWEN | {"model_type": "qwen3_5_text"},
     "qwen3_5_moe": {
         **_QWEN,

@@ -52,7 +52,8 @@ class Routers:
         from torch.nn.functional import linear
 
         if hasattr(router, "weight"):
-            scores = linear(inputs[0], router.weight, getattr(router, "bias", None))
+            x = inputs[0].to(router.weight.dtype)  # some stay in float32 in a bfloat16 model
+            scores = linear(x, router.weight, getattr(router, "bias", None))
         else:  # Gemma 4's, which gives its probabilities first
             scores = outputs[0].log()
         if hasattr(router, "e_score_correction_bias"):

@@ -3,9 +3,10 @@
 Attention has no positions, and the MLPs have no gate.
 """
 
-from typing import Annotated, Any, Literal, Self
+from math import inf
+from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from mir_graph import nn
 
@@ -45,9 +46,7 @@ class NemotronH(nn.Architecture):
     conv_kernel: nn.Count = _or_old("conv_kernel", "mamba_d_conv", 4)
     use_conv_bias: bool = _or_old("use_conv_bias", "mamba_conv_bias", True)
     use_bias: bool = False
-    time_step_min: Annotated[float, Field(ge=0, le=1)] = _or_old(
-        "time_step_min", "mamba_dt_min", 1e-3
-    )
+    time_step_limit: tuple[float, float] = _or_old("time_step_limit", "mamba_dt_limit", (0.0, inf))
 
     n_routed_experts: nn.Count = 8
     n_shared_experts: Literal[1] = 1
@@ -60,17 +59,24 @@ class NemotronH(nn.Architecture):
     n_group: nn.Count = 1
     topk_group: nn.Count = 1
 
+    @field_validator("time_step_limit", mode="before")
+    @classmethod
+    def _only_a_floor(cls, limit: Any) -> Any:
+        match limit:
+            case None:
+                return 0.0, inf
+            case [int() | float() as least, {"__float__": "Infinity"}] if 0 <= least <= 1:
+                return least, inf
+            case [int() | float() as least, int() | float() as most] if (
+                0 <= least <= 1 and most >= _UNLIMITED
+            ):
+                return least, inf
+        raise ValueError(f"{limit!r:.80} is not supported. It takes a floor from 0 to 1, and inf")
+
     @model_validator(mode="before")
     @classmethod
     def _list_layers(cls, raw: Any) -> Any:
         """The layers have three spellings, and their list overrides `num_hidden_layers`."""
-        match raw.get("time_step_limit"):
-            case None | [0, {"__float__": "Infinity"}]:
-                pass
-            case [0, int() | float() as most] if most >= _UNLIMITED:
-                pass
-            case limit:
-                raise ValueError(f"time_step_limit is {limit!r:.80}. Only [0, inf] is supported")
         types = raw.get("layers_block_type") or raw.get("layer_types")
         if types is None:
             pattern = str(raw.get("hybrid_override_pattern") or "ME*-")
@@ -110,7 +116,7 @@ class NemotronH(nn.Architecture):
                     self.layer_norm_epsilon,
                     bias=self.use_bias,
                     conv_bias=self.use_conv_bias,
-                    least_step=self.time_step_min,
+                    least_step=self.time_step_limit[0],
                 )
             case "full_attention":
                 q, k, v = self.qkv(m, normed)

@@ -19,7 +19,7 @@ NO_EFFECT_ON_LOGITS = {
     *("hidden_dropout", "rescale_prenorm_residual", "time_step_floor", "time_step_max", "expand"),
     *("num_logits_to_keep", "num_nextn_predict_layers", "mtp_layers_block_type"),
     *("text_config", "vision_config", "image_token_id"),
-    "num_mtp_layers",
+    *("num_mtp_layers", "time_step_min"),
     *("audio_config", "audio_token_id", "video_token_id", "use_clipped_linears"),
     # These choose among ways to compute the same thing.
     *("chunk_size", "use_mamba_kernels", "moe_shared_expert_overlap", "residual_in_fp32"),

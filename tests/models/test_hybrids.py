@@ -94,7 +94,8 @@ def rope(**changes):
         ("qwen3_5", rope(partial_rotary_factor=1.0)),
         ("qwen3_5", rope(rope_theta=10_000.0)),
         ("qwen3_5_moe", {"num_experts_per_tok": 2}),
-        ("nemotron_h", {"time_step_min": 0.001}),
+        ("nemotron_h", {"time_step_limit": [0.25, 1e308]}),
+        ("nemotron_h-latent", {"time_step_limit": None}),
         ("nemotron_h-moe", {"routed_scaling_factor": 1.0}),
         ("nemotron_h-moe", {"norm_topk_prob": False}),
         ("nemotron_h-latent", {"topk_group": 4}),
@@ -102,6 +103,13 @@ def rope(**changes):
 )
 def test_the_rule_catches_a_wrong_setting(tmp_path, name, mistake):
     assert not passes(name, write_hybrid(name, tmp_path, **mistake))
+
+
+@pytest.mark.parametrize(
+    "limit", [None, [0.0, np.inf], [0, 1e308], [0.0, {"__float__": "Infinity"}]], ids=str
+)
+def test_no_limit_on_the_time_step_in_any_spelling(tmp_path, limit):
+    assert passes("nemotron_h", write_hybrid("nemotron_h", tmp_path, time_step_limit=limit))
 
 
 WRONG_WEIGHTS = {
@@ -154,6 +162,7 @@ def test_the_rule_catches_misread_weights(tmp_path, mistake):
         ("qwen3_5_moe", {"mlp_only_layers": [1]}, "mlp_only_layers"),
         ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
         ("nemotron_h", {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
+        ("nemotron_h", {"mamba_dt_limit": [0.0, 0.1]}, "mamba_dt_limit"),
         ("nemotron_h", {"hybrid_override_pattern": "M?-M"}, "hybrid_override_pattern has '.'"),
         ("nemotron_h", {"ssm_state_size": 512}, "key dim must be a multiple of 16 up to 256"),
         ("nemotron_h-moe", {"n_group": 3}, "8 experts do not make 3 groups"),
