@@ -4,7 +4,7 @@ Attention has no positions, and the MLPs have no gate.
 """
 
 from math import inf
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
@@ -46,7 +46,10 @@ class NemotronH(nn.Architecture):
     conv_kernel: nn.Count = _or_old("conv_kernel", "mamba_d_conv", 4)
     use_conv_bias: bool = _or_old("use_conv_bias", "mamba_conv_bias", True)
     use_bias: bool = False
-    time_step_limit: tuple[float, float] = _or_old("time_step_limit", "mamba_dt_limit", (0.0, inf))
+    # JSON has no inf, so a quantized copy keeps the limit as its source spelled it.
+    time_step_limit: Annotated[tuple[float, float], Field(exclude=True)] = _or_old(
+        "time_step_limit", "mamba_dt_limit", (0.0, inf)
+    )
 
     n_routed_experts: nn.Count = 8
     n_shared_experts: Literal[1] = 1

@@ -75,6 +75,7 @@ def test_eight_bits_keep_the_model(tiny, tmp_path, name):
     with mg.load(tmp_path, backend="reference", max_context=64, **SMALL) as model:
         assert np.median(truth.errors(logits_in_pieces(model, np.array(truth.tokens), [48]))) < 0.03
     config = json.loads((tmp_path / "config.json").read_text())
+    assert config.get("time_step_limit") == HYBRIDS[name].get("time_step_limit")
     if name in QWEN:  # mlx-lm knows no other name, and looks nowhere else
         assert (config["model_type"], config["rope_parameters"]["rope_theta"]) == (name, 500)
 
