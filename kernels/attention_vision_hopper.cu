@@ -32,6 +32,25 @@ __device__ inline void hide_after(int count, Scores& scores, Panels<DIM, TILE>& 
   sync_named<MATH_THREADS>(1);  // each reads what all cleared
 }
 
+// Writes whole sectors. An even lane has its upper `row`, an odd one its lower, and it may be null.
+__device__ inline void store_rows(const RowSums& softmax, bf16* row) {
+  float scales[2];
+#pragma unroll
+  for (int h = 0; h < 2; h++) scales[h] = __fdividef(1.f, warp_reduce<4>(softmax.total[h], Sum()));
+#pragma unroll
+  for (int first = 0; first < DIM; first += 16) {
+    u32 pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const float* sums = softmax.sums[min(first / 8 + i / 2, DIM / 8 - 1)] + i % 2 * 2;
+      pairs[i] = narrow_pair(sums[0] * scales[i % 2], sums[1] * scales[i % 2]);
+    }
+    transpose_quad(pairs);
+    const int dim = first + threadIdx.x % 4 / 2 * 8;
+    if (row && dim < DIM) *reinterpret_cast<uint4*>(row + dim) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+}
+
 extern "C" __global__ __launch_bounds__(MATH_THREADS + 128, 1) void attention_vision_hopper(
     const __grid_constant__ TensorMap query, const __grid_constant__ TensorMap keys,
     const __grid_constant__ TensorMap values, const int* segments, bf16* out,
@@ -74,11 +93,7 @@ extern "C" __global__ __launch_bounds__(MATH_THREADS + 128, 1) void attention_vi
       rings.values.acquire(0);
       hide_after(own.length % TILE, scores, tiles.values[0]);
     });
-#pragma unroll
-    for (int h = 0; h < 2; h++) {
-      const int row = own.first_row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * h;
-      bf16* to = out + (size_t(own.begin + row) * HEADS + blockIdx.y) * DIM;
-      softmax.store_row<DIM>(h, row < own.length ? to : nullptr);
-    }
+    const int row = own.first_row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + threadIdx.x % 2 * 8;
+    store_rows(softmax, row < own.length ? out + (size_t(own.begin + row) * HEADS + blockIdx.y) * DIM : nullptr);
   }
 }

@@ -77,7 +77,8 @@ __device__ inline u32 fresh_thread_index() {
 }
 
 // The first `tile_count` tiles of `share`, for one segment. A dense product's has adjacent rows of x.
-__device__ inline void multiply_run(Shared& shared, const Operands& o, const Share& share, int tile_count, const Segment& segment) {
+__device__ inline void multiply_run(Shared& shared, const Operands& o, const Share& share, int tile_count,
+                                    const Segment& segment, u32 pace = 0) {
   const int warp = uniform_warp<THREADS>(), lane = threadIdx.x % 32;
   const bool has_matrix = !STACKED || segment.expert < EXPERTS;
   PairTiles tiles(share, o.matrices[0], o.matrices[1], o.matrices[2]);
@@ -91,8 +92,12 @@ __device__ inline void multiply_run(Shared& shared, const Operands& o, const Sha
   };
   // What has to come after the wait must not queue behind a whole ring.
   constexpr int EARLY_STAGES = WAITS_FIRST ? 1 : STAGES;
+  const Pace turns{pace};
 #pragma unroll 1
-  for (int stage = 0; stage < EARLY_STAGES; stage++) fetch();
+  for (int stage = 0; stage < EARLY_STAGES; stage++) {
+    if constexpr (!STACKED) turns.wait_for_turn(stage, warp);
+    fetch();
+  }
 
   if constexpr (STACKED) shared.segments.list(segment, shared.routes[warp]);
   const auto out_row = [&](int column) -> int {
@@ -238,7 +243,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_batch(
     const int* positions, const float* frequencies, float factor,
     const int* slots, int slot_count, float key_scale, float value_scale,
     const float* logits, const bf16* logit_bias, const float* choice_bias, const float* expert_scales, float routing_scale,
-    const int* ids, const float* routing, const int* count, int tokens,
+    const int* ids, const float* routing, const int* count, int tokens, int pace,
     const u8* next_w, const u8* next_scales, const u8* next_mins, int code_share, int scale_share) {
   if constexpr (!WAITS_FIRST) let_next_kernel_start();
   extern __shared__ __align__(16) u8 dynamic[];
@@ -275,7 +280,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_batch(
     }
   } else if (const int first = blockIdx.y * COLUMNS; first < tokens) {
     const Share share(blockIdx.x);
-    multiply_run(shared, operands, share, min(TILES, share.tiles_left()), {0, first, min(COLUMNS, tokens - first)});
+    multiply_run(shared, operands, share, min(TILES, share.tiles_left()), {0, first, min(COLUMNS, tokens - first)}, pace);
   }
   wait_for_copies<0>();
   wait_for_inputs();  // blocks without work wait too

@@ -114,7 +114,7 @@ extern "C" __global__ __launch_bounds__(THREADS > 512 ? 1024 : THREADS, MIN_BLOC
     const int* positions, const float* frequencies, float factor,
     const int* slots, int slot_count, float key_scale, float value_scale,
     const float* logits, const bf16* logit_bias, const float* choice_bias, const float* expert_scales, float routing_scale,
-    const int* ids, const float* routing, const int* count, int tokens,
+    const int* ids, const float* routing, const int* count, int tokens, int pace, int wave,
     const u8* next_w, const u8* next_scales, const u8* next_mins, int code_share, int scale_share) {
   extern __shared__ __align__(16) u8 dynamic[];
   Shared& shared = *reinterpret_cast<Shared*>(dynamic);
@@ -155,8 +155,12 @@ extern "C" __global__ __launch_bounds__(THREADS > 512 ? 1024 : THREADS, MIN_BLOC
       tiles.fetch(shared.rings[warp][item % STAGES], tiles.rows(expert, item % TILES), SUMMED ? span % SPANS : span);
     commit_copies();
   };
+  const Pace turns{blockIdx.y * gridDim.x + blockIdx.x < wave ? u32(pace) : 0};
 #pragma unroll 1
-  for (int item = 0; item < STAGES; item++) fetch(item);
+  for (int item = 0; item < STAGES; item++) {
+    if constexpr (!WAITS_FIRST) turns.wait_for_turn(item, warp);
+    fetch(item);
+  }
   Eighth next, gain;
   if constexpr (NORM) gain.load(norm_weight, warp);
   if constexpr (BRANCH) prefetch_l1(branch_weight + min(Eighth::first_column(warp), K - 4));

@@ -30,6 +30,16 @@ struct PairTiles : PairCopier {
   }
 };
 
+// Before the wait, a block's warps take turns at fetching, `gap` cycles apart: a burst would hold up the
+// last loads of the kernel before.
+struct Pace {
+  u32 gap, start = clock();
+
+  __device__ void wait_for_turn(int stage, int warp) const {
+    while (u32(clock()) - start < (stage * WARPS + warp) * gap) {}
+  }
+};
+
 // Memory would idle between this kernel's last load and the next one's first, so each of the last
 // blocks asks L2 for a share of the next matrix.
 struct NextWeights {

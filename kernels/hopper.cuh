@@ -83,6 +83,22 @@ template <int PENDING> __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 
+// Two 8-column fragments in the layout of `mma`, as four pairs of bf16, become eight adjacent values in each
+// lane: with t = lane % 4, those of fragment t / 2 in its upper row if t is even, else its lower. And back.
+__device__ inline void transpose_quad(u32 (&pairs)[4]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool high = threadIdx.x & bit;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      u32 &first = pairs[i * (3 - bit)], &second = pairs[i * (3 - bit) + bit];
+      const u32 got = __shfl_xor_sync(ALL_LANES, high ? first : second, bit);
+      first = high ? got : first;
+      second = high ? second : got;
+    }
+  }
+}
+
 // Keeps the compiler from moving a use of the accumulators across this point.
 template <int COUNT> __device__ inline void pin(float (&d)[COUNT]) {
 #pragma unroll
@@ -107,10 +123,11 @@ template <int COUNT> __device__ inline void pin(u32 (&a)[COUNT]) {
 #define NAMES_48 NAMES_40 ",%42,%43,%44,%45,%46,%47,%48,%49"
 #define NAMES_64 NAMES_32 ",%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49" \
   ",%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
-#define NAMES_128 NAMES_64 ",%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81" \
-  ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97" \
-  ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113" \
-  ",%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
+#define NAMES_96 NAMES_64 ",%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81" \
+  ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"
+#define NAMES_112 NAMES_96 ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113"
+#define NAMES_120 NAMES_112 ",%114,%115,%116,%117,%118,%119,%120,%121"
+#define NAMES_128 NAMES_120 ",%122,%123,%124,%125,%126,%127,%128,%129"
 #define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
@@ -119,6 +136,9 @@ template <int COUNT> __device__ inline void pin(u32 (&a)[COUNT]) {
 #define SUMS_40(i) SUMS_32(i), SUMS_8(i + 32)
 #define SUMS_48(i) SUMS_32(i), SUMS_16(i + 32)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_96(i) SUMS_64(i), SUMS_32(i + 64)
+#define SUMS_112(i) SUMS_96(i), SUMS_16(i + 96)
+#define SUMS_120(i) SUMS_112(i), SUMS_8(i + 112)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
 #define DEFINE_WGMMA(N, COUNT, ADDS, TRANSPOSES, FRAGMENT)                      \
   template <bool ADD = true>                                                    \
@@ -150,4 +170,7 @@ DEFINE_WGMMA(72, 36, "%38", "%39", "%40,%41,%42,%43")
 DEFINE_WGMMA(80, 40, "%42", "%43", "%44,%45,%46,%47")
 DEFINE_WGMMA(96, 48, "%50", "%51", "%52,%53,%54,%55")
 DEFINE_WGMMA(128, 64, "%66", "%67", "%68,%69,%70,%71")
+DEFINE_WGMMA(192, 96, "%98", "%99", "%100,%101,%102,%103")
+DEFINE_WGMMA(224, 112, "%114", "%115", "%116,%117,%118,%119")
+DEFINE_WGMMA(240, 120, "%122", "%123", "%124,%125,%126,%127")
 DEFINE_WGMMA(256, 128, "%130", "%131", "%132,%133,%134,%135")

@@ -29,7 +29,7 @@ from mir_graph.planner.regime import Node, Regime
 # and (op, 1, number) for shared ones that follow it.
 Key = tuple[int, int, int]
 
-REGIME_TOPS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+REGIME_TOPS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 _ROW_TOPS = (1, 8, 32, 128)  # some of those
 
 

@@ -4,10 +4,16 @@ from dataclasses import replace
 
 from mir_graph.graph.expr import Expr, ceil_div, maximum, minimum
 from mir_graph.planner.context import Context
-from mir_graph.planner.launch import Launch, Scalar, kernel, read, real, update, write
+from mir_graph.planner.launch import Launch, Scalar, kernel, real, update, write
+from mir_graph.planner.lowering import gemm_persistent
 from mir_graph.planner.lowering.epilogue import Projections
-from mir_graph.planner.lowering.gemm_tilings import Groups, row_tiles_of, splits_of, tiling_for
-from mir_graph.planner.lowering.warp_tiles import numbered
+from mir_graph.planner.lowering.gemm_tilings import (
+    Groups,
+    row_tiles_of,
+    shape_arguments,
+    splits_of,
+    tiling_for,
+)
 
 
 def tiled(
@@ -22,6 +28,8 @@ def tiled(
 
     With `token_scales`, the input is FP8 codes.
     """
+    if gemm_persistent.suits(context, p, rows, groups):
+        return gemm_persistent.tile_after_tile(context, p, rows, groups)
     tiling = tiling_for(context, p, context.most(rows), groups, token_scales)
     tokens, row_tiles = tiling.tokens, row_tiles_of(p, tiling.rows)
     token_tiles = ceil_div(rows, tokens)
@@ -62,12 +70,7 @@ def tiled(
         "beta": real(p.epilogue.beta),
         "partials": write(partials if in_memory else None),
         "counters": update("@arrivals" if in_memory else None),
-        "group_rows": read(groups.rows if groups else None),
-        "group_offsets": read(groups.offsets if groups else None),
-        "targets": read(groups.targets if groups else None),
-        "most_rows": Scalar(groups.most_rows if groups else 0),
-        **context.count(rows),
-        **{name: Scalar(size or 0) for name, size in numbered("n", p.sizes)},
+        **shape_arguments(context, p, rows, groups),
         "wide_output": Scalar(int(p.epilogue.wide)),
     }
     reason = (

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mir_graph.graph.expr import ceil_div
+from mir_graph.graph.expr import Expr, ceil_div
 from mir_graph.planner.context import Context
 from mir_graph.planner.launch import Argument, Scalar, TensorMap, read
 from mir_graph.planner.lowering.epilogue import TOKEN_TILES, Projections
@@ -17,7 +17,7 @@ from mir_graph.planner.lowering.warp_tiles import (
 )
 from mir_graph.planner.tuning import PACKED_TILINGS
 
-_DEPTH = 64
+DEPTH = 64
 _WIDE_RING_BYTES = 224 * 1024
 
 
@@ -44,6 +44,20 @@ class Tiling(NamedTuple):
     operands: dict[str, Argument]
     paired: bool = False  # neighbouring row tiles form a cluster, and share x
     joins_in_cluster: bool = False  # a tile's splits form one
+
+
+def shape_arguments(
+    context: Context, p: Projections, rows: int | Expr, groups: Groups | None
+) -> dict[str, Argument]:
+    """Those from which a GEMM finds its tiles."""
+    return {
+        "group_rows": read(groups.rows if groups else None),
+        "group_offsets": read(groups.offsets if groups else None),
+        "targets": read(groups.targets if groups else None),
+        "most_rows": Scalar(groups.most_rows if groups else 0),
+        **context.count(rows),
+        **{name: Scalar(size or 0) for name, size in numbered("n", p.sizes)},
+    }
 
 
 def _sums_bytes(tokens: int, rows: int) -> int:
@@ -115,7 +129,7 @@ def _hopper_tiling(
     splits = 1 if grouped else splits_of(context, p, rows, per_sm)
     paired = is_widest and most >= tuning.gemm_pairs_from and _pairs_up(context, p, rows, splits)
     blocks = min(row_tiles_of(p, rows) * splits, (1 + is_narrow) * sms)  # that run at once
-    stage_bytes = (rows + tokens) * _DEPTH * 2
+    stage_bytes = (rows + tokens) * DEPTH * 2
     if not is_narrow:
         stages = min(_WIDE_RING_BYTES // stage_bytes, tuning.gemm_wide_stages)
     elif not grouped and splits <= 2 and sms // 2 < blocks <= sms:
@@ -138,7 +152,7 @@ def _hopper_tiling(
     operands |= {name: read(tensor, early=True) for name, tensor in numbered("scales", scales)}
     operands |= {
         "token_scales": read(token_scales),
-        "pace": pace_of(context, blocks * rows * _DEPTH * 2, tuning.gemm_pace),
+        "pace": pace_of(context, blocks * rows * DEPTH * 2, tuning.gemm_pace),
         "k": Scalar(k),
     }
     copiers = 128 * (rows == 128) if token_scales and is_widest else 32 * (rows <= 128)
@@ -150,7 +164,7 @@ def _hopper_tiling(
 
 def _portable_tiling(context: Context, p: Projections, tokens: int, rows: int) -> Tiling:
     per_sm = context.tuning.gemm_blocks_per_sm if tokens < 128 else 1
-    stage_bytes = (rows + tokens) * (_DEPTH * 2 + 16)
+    stage_bytes = (rows + tokens) * (DEPTH * 2 + 16)
     stages = max(2, min(4, 80 * 1024 // stage_bytes))
     shared = max(stages * stage_bytes, _sums_bytes(tokens, rows))
     constants = {"STAGES": stages, "ALIGNED": int(p.k % 8 == 0)}
@@ -166,14 +180,14 @@ def _packed_tiling(context: Context, p: Projections, tokens: int, sources: str |
     if tokens > 64 and not wgmma:  # `mma.sync` also holds the inputs in registers
         per_sm = 1
     # A lag takes one more stage and operand: too much for stages of a span, or two wide blocks.
-    lags = wgmma and steps * _DEPTH < SPAN and (tokens <= 64 or per_sm == 1)
+    lags = wgmma and steps * DEPTH < SPAN and (tokens <= 64 or per_sm == 1)
 
     def shared_bytes(spans: int) -> int:
         stages = ahead + 1 + lags
-        warp_tiles = 1 + ceil_div(ahead * steps * _DEPTH, SPAN)
+        warp_tiles = 1 + ceil_div(ahead * steps * DEPTH, SPAN)
         warp_tile, run = warp_tile_bytes(p.format, p.k, spans)
         per_warp = warp_tiles * warp_tile + (1 + ceil_div(warp_tiles - 1, spans)) * run
-        rings = stages * steps * tokens * _DEPTH * 2 + rows // 16 * per_warp
+        rings = stages * steps * tokens * DEPTH * 2 + rows // 16 * per_warp
         return max(rings, _sums_bytes(tokens, rows)) + 1024
 
     while shared_bytes(1) > room and (rows, ahead) != (64, 1):

@@ -4,7 +4,7 @@ from mir_graph.graph.expr import ceil_div, minimum, round_up
 from mir_graph.ops.experts import Experts
 from mir_graph.ops.projection import Projection
 from mir_graph.planner.context import Context, Group
-from mir_graph.planner.launch import Launch, kernel, read
+from mir_graph.planner.launch import Launch, Scalar, kernel, read
 from mir_graph.planner.lowering import streaming
 from mir_graph.planner.lowering.epilogue import projections
 from mir_graph.planner.lowering.prefetches import NO_PREFETCH, pace_of
@@ -137,6 +137,12 @@ def through_rings(context: Context, group: Group) -> Launch:
         **streaming.rotation_arguments(context, group),
         **routes.arguments,
         **context.count(t.x.rows if stacked else 1),
+        "pace": pace_of(
+            context,
+            min(wanted, all_tiles // tiles) * stage_bytes,
+            tuning.ring_expert_pace if stacked else tuning.ring_pace,
+        ),
+        "wave": Scalar(wanted),
         **NO_PREFETCH,
     }
     grid = (

@@ -13,7 +13,7 @@ from mir_graph.planner.context import Context, Group
 from mir_graph.planner.launch import Launch, kernel, read
 from mir_graph.planner.lowering import streaming
 from mir_graph.planner.lowering.epilogue import Projections
-from mir_graph.planner.lowering.prefetches import NO_PREFETCH
+from mir_graph.planner.lowering.prefetches import NO_PREFETCH, pace_of
 from mir_graph.planner.lowering.warp_tiles import (
     SPAN,
     matrix_arguments,
@@ -132,6 +132,7 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
         **streaming.rotation_arguments(context, group),
         **routes.arguments,
         **context.count(t.x.rows),
+        "pace": pace_of(context, width * stage_bytes, tuning.batch_pace),
         **NO_PREFETCH,
     }
     served = "routes to one expert" if isinstance(op, Experts) else "tokens"
