@@ -113,7 +113,7 @@ struct Queries {
     // Operands count in 16 bytes, and a panel has four steps of 16 dims.
     const auto offset = [&](int tokens) { return step / 4 * tokens * PANEL_ROW_BYTES / 16 + step % 4 * 2; };
     if constexpr (HOLDS_QUERIES) wgmma<ADD>(flat(scores), held[step], keys + offset(TILE));
-    else wgmma<ADD>(flat(scores), operand + offset(ROWS), keys + offset(TILE));
+    else wgmma(flat(scores), operand + offset(ROWS), keys + offset(TILE), ADD);
   }
 };
 

@@ -1,6 +1,7 @@
 // The product of gemv_epilogue.cuh for matrices of formats.cuh, dense or stacked as EXPERTS.
 // A block takes tiles of eight pairs. Its warps take turns along K, and each streams its warp tiles
-// through a ring of STAGES of its own, so nothing joins them until the end.
+// through a ring of STAGES of its own, so nothing joins them until the end. The first `wave` of a dense
+// product's blocks fill their rings at a `pace`.
 //
 // With experts, the grid's y counts routes, SELECTED a token. If SUMMED it counts tokens: a token's
 // routes have an input each and lie end to end along K. If ROUTED, every block works the routes out
@@ -155,10 +156,10 @@ extern "C" __global__ __launch_bounds__(THREADS > 512 ? 1024 : THREADS, MIN_BLOC
       tiles.fetch(shared.rings[warp][item % STAGES], tiles.rows(expert, item % TILES), SUMMED ? span % SPANS : span);
     commit_copies();
   };
-  const Pace turns{blockIdx.y * gridDim.x + blockIdx.x < wave ? u32(pace) : 0};
+  const Pace turns{blockIdx.x < wave ? u32(pace) : 0};
 #pragma unroll 1
   for (int item = 0; item < STAGES; item++) {
-    if constexpr (!WAITS_FIRST) turns.wait_for_turn(item, warp);
+    if constexpr (!STACKED) turns.wait_for_turn(item, warp);
     fetch(item);
   }
   Eighth next, gain;

@@ -112,7 +112,7 @@ template <int COUNT> __device__ inline void pin(u32 (&a)[COUNT]) {
 
 // wgmma(d, a, b): d[64 x N] += a[64 x 16] * b[N x 16]^T. Each warp of the four holds 16 rows as
 // N / 8 fragments in the layout of `mma`.
-// d is overwritten unless ADD. `a` is in shared memory or in registers. Where `a` is the warp's fragment, b may be
+// d is overwritten unless told to add. `a` is in shared memory or in registers. Where `a` is the warp's fragment, b may be
 // TRANSPOSED, as [16 x N]. Inline assembly must spell out every register.
 // wgmma_fp8 takes 32 E4M3 codes in the place of 16 bf16.
 #define NAMES_8 "%2,%3,%4,%5,%6,%7,%8,%9"
@@ -121,11 +121,14 @@ template <int COUNT> __device__ inline void pin(u32 (&a)[COUNT]) {
 #define NAMES_36 NAMES_32 ",%34,%35,%36,%37"
 #define NAMES_40 NAMES_36 ",%38,%39,%40,%41"
 #define NAMES_48 NAMES_40 ",%42,%43,%44,%45,%46,%47,%48,%49"
-#define NAMES_64 NAMES_32 ",%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49" \
-  ",%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
-#define NAMES_96 NAMES_64 ",%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81" \
-  ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"
-#define NAMES_112 NAMES_96 ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113"
+#define NAMES_56 NAMES_48 ",%50,%51,%52,%53,%54,%55,%56,%57"
+#define NAMES_64 NAMES_56 ",%58,%59,%60,%61,%62,%63,%64,%65"
+#define NAMES_72 NAMES_64 ",%66,%67,%68,%69,%70,%71,%72,%73"
+#define NAMES_80 NAMES_72 ",%74,%75,%76,%77,%78,%79,%80,%81"
+#define NAMES_88 NAMES_80 ",%82,%83,%84,%85,%86,%87,%88,%89"
+#define NAMES_96 NAMES_88 ",%90,%91,%92,%93,%94,%95,%96,%97"
+#define NAMES_104 NAMES_96 ",%98,%99,%100,%101,%102,%103,%104,%105"
+#define NAMES_112 NAMES_104 ",%106,%107,%108,%109,%110,%111,%112,%113"
 #define NAMES_120 NAMES_112 ",%114,%115,%116,%117,%118,%119,%120,%121"
 #define NAMES_128 NAMES_120 ",%122,%123,%124,%125,%126,%127,%128,%129"
 #define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
@@ -136,16 +139,20 @@ template <int COUNT> __device__ inline void pin(u32 (&a)[COUNT]) {
 #define SUMS_40(i) SUMS_32(i), SUMS_8(i + 32)
 #define SUMS_48(i) SUMS_32(i), SUMS_16(i + 32)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
-#define SUMS_96(i) SUMS_64(i), SUMS_32(i + 64)
-#define SUMS_112(i) SUMS_96(i), SUMS_16(i + 96)
+#define SUMS_72(i) SUMS_64(i), SUMS_8(i + 64)
+#define SUMS_80(i) SUMS_72(i), SUMS_8(i + 72)
+#define SUMS_88(i) SUMS_80(i), SUMS_8(i + 80)
+#define SUMS_96(i) SUMS_88(i), SUMS_8(i + 88)
+#define SUMS_104(i) SUMS_96(i), SUMS_8(i + 96)
+#define SUMS_112(i) SUMS_104(i), SUMS_8(i + 104)
 #define SUMS_120(i) SUMS_112(i), SUMS_8(i + 112)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
 #define DEFINE_WGMMA(N, COUNT, ADDS, TRANSPOSES, FRAGMENT)                      \
-  template <bool ADD = true>                                                    \
-  __device__ inline void wgmma(float (&d)[COUNT], u64 a, u64 b) {               \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {"   \
-                 NAMES_##COUNT "}, %0, %1, " ADDS ", 1, 1, 0, 0;"               \
-                 : "+l"(a), "+l"(b), SUMS_##COUNT(0) : "n"(int(ADD)));          \
+  __device__ inline void wgmma(float (&d)[COUNT], u64 a, u64 b, bool add = true) { \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, " ADDS ", 0;"              \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {"   \
+                 NAMES_##COUNT "}, %0, %1, add, 1, 1, 0, 0; }"                  \
+                 : "+l"(a), "+l"(b), SUMS_##COUNT(0) : "r"(int(add)));          \
   }                                                                             \
   template <bool ADD>                                                           \
   __device__ inline void wgmma_fp8(float (&d)[COUNT], u64 a, u64 b) {           \
@@ -170,7 +177,11 @@ DEFINE_WGMMA(72, 36, "%38", "%39", "%40,%41,%42,%43")
 DEFINE_WGMMA(80, 40, "%42", "%43", "%44,%45,%46,%47")
 DEFINE_WGMMA(96, 48, "%50", "%51", "%52,%53,%54,%55")
 DEFINE_WGMMA(128, 64, "%66", "%67", "%68,%69,%70,%71")
+DEFINE_WGMMA(144, 72, "%74", "%75", "%76,%77,%78,%79")
+DEFINE_WGMMA(160, 80, "%82", "%83", "%84,%85,%86,%87")
+DEFINE_WGMMA(176, 88, "%90", "%91", "%92,%93,%94,%95")
 DEFINE_WGMMA(192, 96, "%98", "%99", "%100,%101,%102,%103")
+DEFINE_WGMMA(208, 104, "%106", "%107", "%108,%109,%110,%111")
 DEFINE_WGMMA(224, 112, "%114", "%115", "%116,%117,%118,%119")
 DEFINE_WGMMA(240, 120, "%122", "%123", "%124,%125,%126,%127")
 DEFINE_WGMMA(256, 128, "%130", "%131", "%132,%133,%134,%135")

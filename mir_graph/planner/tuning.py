@@ -35,8 +35,7 @@ class ProductTuning:
     ring_resident_warps: int = 32  # on an SM, which bounds their registers
     ring_block_bytes: int = 96 * 1024  # of weights, for a block whose ring has one stage
     ring_bytes: int = 160 * 1024  # of one kernel on an SM
-    ring_expert_pace: float = 1e6
-    ring_pace: float = 1e6  # as `gemv_pace`
+    ring_pace: float = 1.5  # as `gemv_pace`, for dense matrices
     single_routes: float = 0.125  # for each expert, up to which a repeated one is read again
     ring_expert_bytes: int = 12 << 20  # the most that a token's routes take of one stack
 
@@ -66,7 +65,7 @@ class ProductTuning:
     batch_expert_ring_bytes: int = 140 * 1024
     batch_expert_block_bytes: int = 98 * 1024  # the most of that for one block
     batch_sums_bytes: int = 40 * 1024  # on an SM
-    batch_pace: float = 1e6  # as `gemv_pace`
+    batch_pace: float = 1.6  # as `ring_pace`
     batch_least_tiles: int = 2  # for a block, before an SM gets a further one
 
     gemm_ring_bytes: int = 110 * 1024  # of a memory-bound tile; two blocks fit an SM
@@ -81,8 +80,11 @@ class ProductTuning:
     join_patience: int = 12_000  # cycles that each waits for the others
     gemm_most_splits: int = 8
     gemm_wide_from: int = 64  # tokens from which a tile has 128 weight rows
-    persistent_from: int = 257  # tokens, or rows of a usual group
-    persistent_rows: int = 0
-    persistent_tile_cost: int = 32  # of fetching a tile's x, in weight rows
     packed_scale_run_bytes: int = 32  # of one row's scales, copied at once
     group_slack_rows: int = 64  # the mean group up to which a tile has room for twice that
+
+    # Many tokens through bf16 weights, with one block on each SM.
+    persistent_from: int = 65
+    persistent_usual_tokens: int = 2048  # the most that count towards its tiles
+    persistent_fill: float = 0.7  # the share of SMs that those must take
+    persistent_tile_cost: int = 48  # of fetching a tile's x, in weight rows

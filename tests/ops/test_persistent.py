@@ -5,31 +5,29 @@ import pytest
 
 import mir_graph as mg
 from mir_graph import ops
-from tests.harness import assert_close, executor, normal, poison
+from tests.harness import assert_close, executor, kernels_of, normal, poison
 from tests.ops.matrices import Case, silu
 
 K = 520  # which ends within a step
 
 
-def tile_rows(graph):
-    launches = filter(None, mg.plan(graph, device="h100").regimes[-1].launches)
-    kernels = (launch.kernel for launch in launches)
-    return [dict(k.constants)["ROWS"] for k in kernels if k.name == "gemm_persistent"]
+def is_persistent(graph):
+    return kernels_of(mg.plan(graph, device="h100"), -1).count("gemm_persistent") == 1
 
 
 def start(most, **shapes):
     g = mg.Graph()
-    x, data = g.input("x", (g.variable("tokens", 513, most), K)), {"x": normal(0, most, K)}
+    x, data = g.input("x", (g.variable("tokens", 257, most), K)), {"x": normal(0, most, K)}
     for seed, (name, shape) in enumerate(shapes.items(), 1):
         data[name] = normal(seed, *shape, scale=K**-0.5 if len(shape) == 2 else 1)
     return g, x, {name: g.weight(name, shape) for name, shape in shapes.items()}, data
 
 
 def check(graph, backend, data, expected):
-    """Token counts with odd and even numbers of tiles. Rows past them stay as they were."""
+    """Token counts that take tiles of every width. Rows past them stay as they were."""
     most = len(data["x"])
     with executor(graph, backend, data) as runner:
-        for tokens in (513, 768, most):
+        for tokens in (*range(257, most, 128), 768, most):
             poison(runner)
             runner.launch(tokens=tokens)
             runner.rebind(tokens=most)
@@ -39,14 +37,12 @@ def check(graph, backend, data, expected):
                 assert np.isnan(out[tokens:]).all()
 
 
-@pytest.mark.parametrize(
-    ("most", "n", "rows"), [(1000, 4088, 256), (1000, 3832, 240), (2200, 4008, 192)]
-)
-def test_a_bias_a_scale_and_a_residual(backend, most, n, rows):
+def test_a_bias_a_scale_and_a_residual(backend):
+    most, n = 2200, 2808
     g, x, w, data = start(most, w=(n, K), bias=(n,))
     residual, data["residual"] = g.input("residual", (x.shape[0], n)), normal(9, most, n)
     g.output("out", ops.add(ops.linear(x, w["w"], w["bias"], scale=0.5), residual))
-    assert tile_rows(g) == [rows]
+    assert is_persistent(g)
     expected = 0.5 * (data["x"] @ data["w"].T + data["bias"]) + data["residual"]
     check(g, backend, data, {"out": expected})
 
@@ -55,18 +51,18 @@ def test_three_matrices(backend):
     g, x, w, data = start(1100, a=(3080, K), b=(8, K), c=(520, K), bias=(520,))
     for name in "abc":
         g.output(f"out_{name}", ops.linear(x, w[name], w["bias"] if name == "c" else None))
-    assert len(tile_rows(g)) == 1
+    assert is_persistent(g)
     expected = {f"out_{name}": data["x"] @ data[name].T for name in "abc"}
     expected["out_c"] += data["bias"]
     check(g, backend, data, expected)
 
 
-@pytest.mark.parametrize(("n", "rows"), [(4088, 256), (2920, 192)])
-def test_a_gate(backend, n, rows):
-    g, x, w, data = start(1000, gate=(n, K), up=(n, K), bias=(n,))
+def test_a_gate(backend):
+    n = 1400
+    g, x, w, data = start(1500, gate=(n, K), up=(n, K), bias=(n,))
     gate, up = ops.linear(x, w["gate"]), ops.linear(x, w["up"], w["bias"])
     g.output("out", ops.gated_activation(gate, up))
-    assert tile_rows(g) == [rows]
+    assert is_persistent(g)
     expected = silu(data["x"] @ data["gate"].T) * (data["x"] @ data["up"].T + data["bias"])
     check(g, backend, data, {"out": expected})
 
@@ -75,7 +71,7 @@ def test_a_product_that_gates_itself(backend):
     g, x, w, data = start(800, w=(4096, K))
     product = ops.linear(x, w["w"])
     g.output("out", ops.gated_activation(product, product, activation="relu"))
-    assert len(tile_rows(g)) == 1
+    assert is_persistent(g)
     check(g, backend, data, {"out": np.maximum(data["x"] @ data["w"].T, 0) ** 2})
 
 
@@ -88,7 +84,7 @@ def test_experts_with_biases_and_routes_to_none(backend):
     up, up_matrices = case.matrix("up", (experts, n, K), "bf16")
     out = ops.expert_gated(*inputs, weight, up, gate_bias=case.weight("bias", biases))
     case.graph.output("out", out)
-    assert len(tile_rows(case.graph)) == 1
+    assert is_persistent(case.graph)
     expected = np.zeros((tokens, 2, n))
     for expert in range(experts):
         own = x[np.nonzero(ids == expert)[0]]

@@ -33,7 +33,8 @@ def test_one_token_takes_five_nodes_a_layer(llama):
     assert (counts["attention_schedule"], counts["rope"], counts["elementwise"]) == (1, 0, 0)
     assert [(r.low, r.high) for r in llama.regimes][:3] == [(1, 1), (2, 2), (3, 4)]
     assert len(kernels_of(llama, 3)) == len(kernels_of(llama))
-    assert Counter(kernels_of(llama, -1))["gemm_hopper"] == 4 * 16 + 1
+    counts = Counter(kernels_of(llama, -1))
+    assert (counts["gemm_hopper"], counts["gemm_persistent"]) == (3 * 16 + 1, 16)
 
 
 def test_head_norms_and_rope_join_attention_unless_there_are_chunks(tiny, llama):

@@ -115,6 +115,7 @@ def through_rings(context: Context, group: Group) -> Launch:
     beside = _bytes_beside_rings(warps, tiles)
     depth = min(depth, (device.shared_bytes - _STATIC_BYTES - beside) // (warps * stage_bytes))
     stages = max(1, min(rounds * tiles // 2, depth))  # fetching all at once measures slower
+    asking = min(wanted, all_tiles // tiles)
     variant = kernel(
         "gemv_ring",
         shared_bytes=warps * stages * stage_bytes + beside,
@@ -137,11 +138,7 @@ def through_rings(context: Context, group: Group) -> Launch:
         **streaming.rotation_arguments(context, group),
         **routes.arguments,
         **context.count(t.x.rows if stacked else 1),
-        "pace": pace_of(
-            context,
-            min(wanted, all_tiles // tiles) * stage_bytes,
-            tuning.ring_expert_pace if stacked else tuning.ring_pace,
-        ),
+        "pace": pace_of(context, asking * stage_bytes, tuning.ring_pace),
         "wave": Scalar(wanted),
         **NO_PREFETCH,
     }
