@@ -1,7 +1,6 @@
 """Products of many tiles, which Hopper's blocks take one after another."""
 
 import numpy as np
-import pytest
 
 import mir_graph as mg
 from mir_graph import ops
