@@ -33,7 +33,8 @@ def test_truncation_works_at_any_length_and_is_free_for_16_tokens(load, name, pr
     for cut, steps in ((224, 1), (190, 1 if prefix_cache else 2), (41, None), (3, None)):
         twin, before = sequence.fork(), model.stats.steps
         twin.truncate(cut // 16 * 16 if steps else cut)
-        assert_next(model, judge, twin.fork())
+        with twin.fork() as fork:
+            assert_next(model, judge, fork)
         assert steps in (None, model.stats.steps - before)
         twin.close()
     assert_next(model, judge, sequence)
