@@ -84,7 +84,7 @@ class _Regime:
                 ],
             )
             for node, launch in enumerate(regime.launches)
-            if launch and all(not isinstance(size, int) or size > 0 for size in launch.grid)
+            if launch and launch.can_run
         }
         self.nodes = self.enabled = _mask(self.forms)
         self.lacking = self.nodes  # those that hold another regime's launch, or none
@@ -105,7 +105,9 @@ class Replay:
         self._regimes = [_Regime(plan, i, runner, bindings) for i in range(len(plan.regimes))]
         self._conflicts = [[a.conflicts(b) for b in self._regimes] for a in self._regimes]
         self._all, self._dirty = _mask(range(len(plan.nodes))), 0
-        self._enter(self._find_regime(bindings.values))
+        self._changed: set[str] = set()  # names, since the current regime was entered
+        self._current = self._find_regime(bindings.values)
+        self._enter(self._current)
         self._edit_parameters()
         runner.capture(self._current)
         self._enabled: int | None = self._regimes[self._current].enabled
@@ -116,20 +118,23 @@ class Replay:
     def _enter(self, index: int) -> None:
         """Marks the nodes that a regime runs differently, or whose inputs changed since it ran."""
         regime = self._regimes[index]
+        for other in self._regimes:
+            if other is not self._regimes[self._current]:
+                other.stale |= self._changed
         self._dirty |= regime.lacking
         for name in regime.stale:
             for watch in regime.watches.get(name, ()):
                 self._dirty |= watch.nodes
         for other, conflicts in zip(self._regimes, self._conflicts[index], strict=True):
             other.lacking = (other.lacking & ~regime.nodes) | conflicts
-        self._current = index
+        self._current, self._changed = index, set()
 
     def _edit_parameters(self) -> None:
         bindings = self._bindings
         values = bindings.values
         if bindings.changed:
-            for other in self._regimes:
-                other.stale |= bindings.changed
+            self._changed |= bindings.changed
+            self._regimes[self._current].stale |= bindings.changed
             if (index := self._find_regime(values)) != self._current:
                 self._enter(index)
             bindings.changed.clear()

@@ -101,6 +101,11 @@ class Launch:
     scratch: dict[str, int] = field(default_factory=dict)  # bytes, placed in the arena
     counters: dict[str, int] = field(default_factory=dict)  # bytes that start and end as zeros
 
+    @property
+    def can_run(self) -> bool:
+        """False if its grid is empty whatever the step."""
+        return all(not isinstance(size, int) or size > 0 for size in self.grid)
+
     def buffers(self) -> list[Pointer | TensorMap]:
         return [a for a in self.arguments.values() if isinstance(a, _BUFFERS) and a.buffer]
 

@@ -26,7 +26,11 @@ class Chain:
 class Driver:
     cuGraphExecDestroy = None
 
+    def __init__(self):
+        self.rebound = []
+
     def cuGraphExecKernelNodeSetParams(self, chain, node, parameters):
+        self.rebound.append(node)
         chain.held[node] = parameters
         return (0,)
 
@@ -39,18 +43,44 @@ class Driver:
         return (0,)
 
 
-def test_instances_behave_as_one_graph_and_hold_only_their_regimes_nodes(tiny, monkeypatch):
-    driver, rng = Driver(), random.Random(0)
+class Table:
+    def __init__(self, launches):
+        self.nodes = [launch and 0 for launch in launches]
+        self.used = [node for node, launch in enumerate(launches) if launch]
+
+    def snapshot(self):
+        return list(self.nodes)
+
+    def changed_since(self, snapshot):
+        return {node for node in self.used if self.nodes[node] != snapshot[node]}
+
+
+@pytest.fixture
+def parts(tiny, monkeypatch):
+    driver = Driver()
     monkeypatch.setattr(executables, "cu", driver)
     monkeypatch.setattr(executables, "KernelChain", Chain)
     source = find_source(tiny("qwen3_moe"))
     plan = mg.plan(source.blueprint.graph(source.limits(), "chunks"), device="h100")
     used = [[node for node, launch in enumerate(r.launches) if launch] for r in plan.regimes]
     assert len(set(map(tuple, used))) > 2
-    tables = [SimpleNamespace(nodes=[launch and 0 for launch in r.launches]) for r in plan.regimes]
+    tables = [Table(regime.launches) for regime in plan.regimes]
     context = SimpleNamespace(release_with=lambda *_: None)
-    graph = executables.Executables(context, plan, tables, 0)
+    return driver, plan, used, tables, executables.Executables(context, plan, tables, 0)
 
+
+def test_an_instance_that_returns_gets_only_what_has_changed(parts):
+    driver, _, used, tables, graph = parts
+    graph.update(-1, used[-1])
+    tables[0].nodes[used[0][3]] = 7
+    driver.rebound.clear()
+    graph.update(0, used[0])
+    graph.update(-1, used[-1])
+    assert driver.rebound == [used[0][3]]
+
+
+def test_instances_behave_as_one_graph_and_hold_only_their_regimes_nodes(parts):
+    (driver, plan, used, tables, graph), rng = parts, random.Random(0)
     wanted, off = dict.fromkeys(range(len(plan.nodes)), 0), set()
     for step in range(1, 400):
         regime = rng.randrange(len(plan.regimes))

@@ -48,6 +48,7 @@ def test_edits_through_the_binding_table_equal_a_fresh_layout(tiny, monkeypatch)
             )
 
         edited = parameters.Parameters(regime.launches, defaultdict(int), old, before, None)
+        snapshot, earlier = edited.snapshot(), as_the_driver_reads(edited, regime.launches)
         for name, sites in regime.bindings.items():
             if name not in new:
                 edited.setter(sites)(after[name])
@@ -59,6 +60,12 @@ def test_edits_through_the_binding_table_equal_a_fresh_layout(tiny, monkeypatch)
         seen = as_the_driver_reads(fresh, regime.launches)
         assert as_the_driver_reads(edited, regime.launches) == seen
         assert seen[0][2][0][:24] == struct.pack("<Q4i", 0, 3, 4, 5, 6)
+        nodes = [node for node, launch in enumerate(regime.launches) if launch]
+        changed = {node for node, a, b in zip(nodes, earlier, seen, strict=True) if a != b}
+        assert edited.changed_since(snapshot) == changed
+        snapshot = edited.snapshot()
+        edited.set(nodes[-1], AXES[0], 12345)
+        assert edited.changed_since(snapshot) == {nodes[-1]}
 
 
 def test_a_replayed_node_holds_what_a_fresh_launch_would_take(tiny, monkeypatch):

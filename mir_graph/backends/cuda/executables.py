@@ -1,10 +1,11 @@
 """A plan's captured graph, instantiated once for each set of nodes that its regimes use.
 
 A disabled node still delays its successor by about 0.4 µs, and a rebind cannot change a cluster.
-So each executable has only its regimes' nodes, and catches up on rebinds when its turn comes.
+So each executable has only its regimes' nodes. When its turn comes, it gets the parameters that
+differ from those that it holds.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -12,6 +13,7 @@ from cuda.bindings import driver as cu
 from mir_graph.backends.cuda.chain import KernelChain
 from mir_graph.backends.cuda.driver import PrimaryContext, check, fail
 from mir_graph.backends.cuda.parameters import Parameters
+from mir_graph.planner.launch import Launch
 from mir_graph.planner.plan import Plan
 
 
@@ -23,8 +25,23 @@ class _Executable:
                 self.chain.append(node, given)
         self.handle = self.chain.instantiate()
         context.release_with(self, cu.cuGraphExecDestroy, self.handle)
-        self.stale = set(self.chain.handles)
         self.enabled: dict[int, bool | None] = dict.fromkeys(self.chain.handles, True)
+        self.holds(parameters)
+
+    def holds(self, parameters: Parameters) -> None:
+        self._sent = parameters, parameters.snapshot()
+        self.set_since: set[int] = set()
+
+    def differing_from(self, parameters: Parameters) -> set[int]:
+        source, snapshot = self._sent
+        if source is not parameters:
+            return set(self.chain.handles)
+        return self.set_since | parameters.changed_since(snapshot)
+
+
+def _shape(launch: Launch | None) -> Hashable:
+    """What no rebind of a node can change: whether it ever runs, and its cluster."""
+    return launch and (launch.can_run, launch.kernel.cluster)
 
 
 class Executables:
@@ -34,48 +51,41 @@ class Executables:
         self, context: PrimaryContext, plan: Plan, parameters: Sequence[Parameters], regime: int
     ) -> None:
         self._nodes, self._parameters = plan.nodes, parameters
-        shapes = [
-            tuple(launch and (launch.kernel.cluster or ()) for launch in each.launches)
-            for each in plan.regimes
-        ]
+        shapes = [tuple(map(_shape, each.launches)) for each in plan.regimes]
         examples = dict(zip(shapes, parameters, strict=True))
         made = {shape: _Executable(context, plan, each) for shape, each in examples.items()}
-        self._all, self._of_regime = list(made.values()), [made[shape] for shape in shapes]
-        self._current = self._of_regime[regime]
-        self._updated: set[int] = set()  # since the current one took over
+        self._of_regime = [made[shape] for shape in shapes]
         self._overridden: dict[int, Parameters] = {}
         self._disabled: set[int] = set()
-        self._toggled = False
-        self.update(regime, ())
+        self._take_turn(regime)
 
-    def _set(self, nodes: Iterable[int], parameters: Any) -> None:
-        executable, handles = self._current.handle, self._current.chain.handles
+    def _set(self, executable: _Executable, nodes: Collection[int], parameters: Any) -> None:
+        executable.set_since.update(nodes)
+        handle, handles = executable.handle, executable.chain.handles
         set_parameters = cu.cuGraphExecKernelNodeSetParams
         for node in nodes:
-            if status := set_parameters(executable, handles[node], parameters[node])[0]:
+            if status := set_parameters(handle, handles[node], parameters[node])[0]:
                 raise fail(status, f" while rebinding {self._nodes[node].name}")
 
+    def _take_turn(self, regime: int) -> None:
+        executable, parameters = self._of_regime[regime], self._parameters[regime]
+        self._set(executable, executable.differing_from(parameters), parameters.nodes)
+        executable.holds(parameters)
+        by_hand = {node: own.nodes[0] for node, own in self._overridden.items()}
+        self._set(executable, [n for n in by_hand if n in executable.chain.handles], by_hand)
+        self._toggled, self._current = True, executable
+
     def update(self, regime: int, nodes: Sequence[int]) -> None:
-        current, parameters = self._of_regime[regime], self._parameters[regime].nodes
-        if current is not self._current:
-            for other in self._all:
-                if other is not self._current:
-                    other.stale |= self._updated & other.chain.handles.keys()
-            self._current, self._updated, self._toggled = current, set(), True
-        self._updated.update(nodes)
         for node in nodes if self._overridden else ():
             self._overridden.pop(node, None)
-        self._set(nodes, parameters)
-        if current.stale:
-            by_hand = {node: own.nodes[0] for node, own in self._overridden.items()}
-            self._set(current.stale.difference(nodes, by_hand), parameters)
-            self._set(current.stale & by_hand.keys(), by_hand)
-            current.stale.clear()
+        if self._of_regime[regime] is self._current:
+            self._set(self._current, nodes, self._parameters[regime].nodes)
+        else:
+            self._take_turn(regime)
 
     def override(self, node: int, parameters: Parameters) -> None:
         """`parameters` are of this node alone."""
-        self._updated.add(node)
-        self._set([node], {node: parameters.nodes[0]})
+        self._set(self._current, [node], {node: parameters.nodes[0]})
         self._overridden[node] = parameters
 
     def enable(self, nodes: Iterable[int], enabled: bool) -> None:

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from mir_graph.backends.base import Sites
 from mir_graph.backends.cuda.driver import check
 from mir_graph.backends.cuda.staging import Staging
 from mir_graph.graph.expr import Values, evaluate, round_up
+from mir_graph.graph.tensor import HostArray
 from mir_graph.planner.launch import AXES, Argument, Launch, Message, Pointer, Scalar, TensorMap
 
 # CUDA_KERNEL_NODE_PARAMS: function, grid, block, shared bytes, argument list, and three unused.
@@ -76,7 +77,7 @@ class Parameters:
                     self._offsets[-1][name] = end
                     end += round_up(size_of(argument), 8)
         self._memory = np.zeros(end, np.uint8)
-        self._bytes = self._memory.data
+        self._bytes, self._starts = self._memory.data, np.array(starts)
         base = self._memory.ctypes.data
 
         self.nodes: list[Any] = [None] * len(launches)
@@ -145,6 +146,14 @@ class Parameters:
                 self.set(node, target, value)
 
         return set_address if all(isinstance(a, Pointer) for a in arguments) else set_each
+
+    def snapshot(self) -> HostArray:
+        return self._memory.view(np.uint64).copy()
+
+    def changed_since(self, snapshot: HostArray) -> Set[int]:
+        """The nodes whose parameters are not as they were."""
+        offsets = 8 * np.flatnonzero(self._memory.view(np.uint64) != snapshot)
+        return frozenset((self._starts.searchsorted(offsets, "right") - 1).tolist())
 
     def launch(self, node: int, stream: Any) -> None:
         """Launches one node's kernel on its own."""
