@@ -263,17 +263,17 @@ class Holdings:
         """Caches the full pages of `length` tokens: up to one with an unread token, or all."""
         if self._cache is None:
             return
-        length = whole_until(track.tokens, PAGE_SLOTS * track.cached_pages, length)
-        prefix = track.prefix or self._cache.root
+        prefix, whole = track.prefix or self._cache.root, 0
         ids, keepers = self.pages.ids[track.row], self.pages.pool.keepers
         for index in range(track.cached_pages, length // PAGE_SLOTS):
-            if isinstance(known := keepers.get(ids[index]), Prefix):  # through a fork
-                prefix = known
-            else:
-                key = self._cache.key_at(track.tokens, index)
-                if not unread and LAST_SAMPLED in key:
-                    break
-                prefix = prefix.child(key)
+            known, key = keepers.get(ids[index]), self._cache.key_at(track.tokens, index)
+            if not (unread or isinstance(known, Prefix)) and LAST_SAMPLED in key:
+                break
+            # Only now, or a loop that never reads its tokens would scan them all at every page.
+            whole = whole or whole_until(track.tokens, PAGE_SLOTS * index, length)
+            if whole < PAGE_SLOTS * (index + 1):
+                break
+            prefix = known if isinstance(known, Prefix) else prefix.child(key)  # known by a fork
             for kind in self._paged:
                 kind.offer(track, index, prefix)
             track.prefix, track.cached_pages = prefix, index + 1

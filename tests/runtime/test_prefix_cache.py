@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import mir_graph as mg
+from mir_graph.runtime import holdings
 from tests.runtime.judge import TOP, Judge, by_prompt, ids_of, noise, on_reference
 from tests.runtime.test_step import TOKENS, assert_at
 from tests.tiny_vision import picture
@@ -38,6 +39,22 @@ def test_without_the_cache_nothing_is_reused(load):
     model = load(prefix_cache=False)
     list(model.generate([PROMPT, PROMPT], max_tokens=1))
     assert (reused(model, PROMPT), model.stats.reused_tokens) == (0, 0)
+
+
+@on_reference
+def test_a_loop_that_reads_no_token_scans_each_at_most_twice(load, monkeypatch):
+    scanned = []
+
+    def whole_until(tokens, start, stop):
+        scanned.append(stop - start)
+        return stop
+
+    monkeypatch.setattr(holdings, "whole_until", whole_until)
+    model = load()
+    with model.sequence() as sequence:
+        for step in range(130):
+            model.step({sequence: None if step else PROMPT})
+    assert 0 < sum(scanned) <= 2 * (len(PROMPT) + 130)
 
 
 def test_tokens_that_were_fed_on_the_device_are_found(load):
