@@ -19,8 +19,9 @@ ITEM_BYTES = {"bf16": 2, "fp8": 1, "float16": 2, "float32": 4, "int32": 4, "uint
 
 @cache
 def numpy_type(name: str) -> np.dtype[Any]:
-    """ml_dtypes, which teaches NumPy these names, takes a second to load. Planning needs none."""
-    import ml_dtypes  # noqa: F401
+    """ml_dtypes, which teaches NumPy its other types, takes half a second to load."""
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401
 
     return np.dtype({"bf16": "bfloat16", "fp8": "float8_e4m3fn"}.get(name, name))
 

@@ -242,7 +242,8 @@ class CudaBackend(Backend):
         return self._queue.event()
 
     def runner(self, plan: Plan, bindings: Bound) -> Runner:
-        launches = (launch for regime in plan.regimes for launch in regime.launches if launch)
+        # The kernels for many tokens take longest to compile, so they start first.
+        launches = (each for regime in reversed(plan.regimes) for each in regime.launches if each)
         functions = self.load({launch.kernel: None for launch in launches})
         return CudaRunner(self, plan, bindings, self._queue, self._staging, functions)
 
