@@ -59,8 +59,10 @@ class Traffic:
                         batch = draw(rng, 1, max(1, min(tokens - 1, self._most_open)))
                     else:
                         tokens = batch = min(draw(rng, regime.low, regime.high), self._most_open)
-                    self._step(batch, tokens, is_prompt)
-                    yield
+                    # One comes twice, as in a steady loop, where little but the outputs is rebound.
+                    for _ in range(2 if regime is plans["decode"].regimes[0] else 1):
+                        self._step(batch, tokens, is_prompt)
+                        yield
 
     def _step(self, batch: int, tokens: int, prompt: bool) -> None:
         model, rng = self._model, self._rng
@@ -85,7 +87,10 @@ class Traffic:
             image = self._image_tokens(self._vision)[: counts[0]]
             feeds[chosen[0]] = self._ids(counts[0] - len(image)) + image
         every = tokens <= 64 and rng.random() < 0.3
-        model.step(feeds, logits="all" if every else "last", hidden=rng.random() < 0.3)
+        # Held as a caller's loop holds it, so that the next step writes to other buffers.
+        self._output = model.step(
+            feeds, logits="all" if every else "last", hidden=rng.random() < 0.3
+        )
 
     def _ids(self, count: int) -> list[int]:
         ids = self._rng.integers(self._model.vocab_size, size=count).tolist()

@@ -88,13 +88,14 @@ def test_a_skipped_rebind_is_named(backend):
     assert "other bits than in the eager twin" in fault.problem
 
 
-def test_a_rebind_that_the_executor_skips_in_a_model_is_named(backend, tiny, monkeypatch):
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rebind_that_the_executor_skips_in_a_model_is_named(backend, tiny, monkeypatch, seed):
     def flush_all_but_the_logits(replay, flush=Replay._flush):
         replay._bindings.changed.discard("logits")
         flush(replay)
 
     monkeypatch.setattr(Replay, "_flush", flush_all_but_the_logits)
-    (fault,) = verify(tiny(), backend=backend).faults
+    (fault,) = verify(tiny(), backend=backend, steps=15, seed=seed).faults
     assert (fault.kind, fault.node) == ("replay", "logits")
 
 
