@@ -64,7 +64,7 @@ def host(model: mg.Model, name: str) -> Iterator[Row]:
     sequences = timing.filled_sequences(model, 17, 1024)
     greedy = timing.time_steps(model, sequences[:1], STEPS)
     yield Row(HOST, f"A step of {name}, batch 1", greedy.host_us, "µs")
-    for before, after in ((8, 9), (1, 2), (2, 1), (16, 17)):
+    for before, after in ((9, 10), (8, 9), (1, 2), (2, 1), (16, 17)):
         time_us = change_us(model, sequences, before, after)
         yield Row(HOST, f"From batch {before} to {after}", time_us, "µs")
     sequences[0].sampling = mg.Sampling(temperature=1.0, top_p=0.9)
