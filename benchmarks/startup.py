@@ -1,5 +1,6 @@
 """From the start of a process to its first token, for a random Llama-3.2-1B on local disk."""
 
+import compileall
 import json
 import os
 import subprocess
@@ -50,6 +51,7 @@ def seconds(folder: Path) -> float:
 def rows() -> Iterator[Row]:
     with TemporaryDirectory() as name:
         write_checkpoint(folder := Path(name))
+        compileall.compile_dir(Path(mg.__file__).parent, quiet=1)  # as pip does when it installs
         cold, warm = seconds(folder), median(seconds(folder) for _ in range(3))
     yield Row(HOST, "Start to first token, Llama-3.2-1B", warm, "s")
     yield Row(HOST, "Start to first token, with no kernel compiled yet", cold, "s")

@@ -7,7 +7,7 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -257,6 +257,10 @@ class Backend(ABC):
 
     @abstractmethod
     def runner(self, plan: Plan, bindings: Bound) -> Runner: ...
+
+    def preparing(self, plans: Sequence[Plan]) -> AbstractContextManager[None]:
+        """Gets these plans' kernels ready while the block runs."""
+        return nullcontext()
 
     def hold(self, buffer: Buffer) -> None:  # noqa: B027
         """Keeps a foreign buffer alive until the work queued so far has finished."""

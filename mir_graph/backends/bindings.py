@@ -103,10 +103,9 @@ class Bindings(Bound):
 
     def swap(self, buffers: Mapping[str, Buffer], message: str, words: list[int]) -> None:
         """As `update` with no checks: for our own buffers, which have the rows they need."""
-        for name, buffer in buffers.items():
-            if buffer is not self.buffers[name]:
-                self.changed.add(name)
-                self.buffers[name] = buffer
+        if not buffers.items() <= self.buffers.items():
+            self.changed.update(buffers)
+            self.buffers.update(buffers)
         self.messages[message] = words
 
     def unbind(self, names: Iterable[str]) -> None:

@@ -54,4 +54,4 @@ class Instance:
             for node in nodes:
                 self.runner.run_node(regime, node)
         else:
-            self.replay().launch()
+            (self._replay or self.replay()).launch()

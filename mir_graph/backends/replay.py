@@ -20,11 +20,11 @@ def is_enabled(launch: Launch | None, values: Values) -> bool:
 
 class RegimeFinder:
     def __init__(self, plan: Plan) -> None:
-        self._variable = plan.regime_variable
+        self.variable = plan.regime_variable
         self._tops = [regime.high for regime in plan.regimes]
 
     def __call__(self, values: Values) -> int:
-        return bisect_left(self._tops, values[self._variable]) if self._variable else 0
+        return bisect_left(self._tops, values[self.variable]) if self.variable else 0
 
 
 def _mask(nodes: Iterable[int]) -> int:
@@ -89,6 +89,7 @@ class _Regime:
         self.nodes = self.enabled = _mask(self.forms)
         self.lacking = self.nodes  # those that hold another regime's launch, or none
         self.empty_grids: set[_Watch] = set()
+        self.variables = frozenset(self.watches)
         self.stale = set(self.watches)  # names that changed since this regime last ran
 
     def conflicts(self, other: "_Regime") -> int:
@@ -130,25 +131,29 @@ class Replay:
         self._current, self._changed = index, set()
 
     def _edit_parameters(self) -> None:
-        bindings = self._bindings
-        values = bindings.values
-        if bindings.changed:
-            self._changed |= bindings.changed
-            self._regimes[self._current].stale |= bindings.changed
-            if (index := self._find_regime(values)) != self._current:
+        bindings, regime = self._bindings, self._regimes[self._current]
+        if changed := bindings.changed:
+            self._changed |= changed
+            regime.stale |= changed
+            find = self._find_regime
+            if find.variable in changed and (index := find(bindings.values)) != self._current:
                 self._enter(index)
-            bindings.changed.clear()
-        regime = self._regimes[self._current]
-        if not regime.stale:
-            return
-        watches: set[_Watch] = set()
+                regime = self._regimes[index]
+            changed.clear()
+        watched, buffers, dirty = regime.buffers, bindings.buffers, self._dirty
         for name in regime.stale:
-            if name in regime.watches:
-                watches |= regime.watches[name]
-            elif name in regime.buffers:
-                regime.buffers[name].set(bindings.buffers[name])
-                self._dirty |= regime.buffers[name].nodes
-        for watch in watches:
+            if name in watched:
+                watch = watched[name]
+                watch.set(buffers[name])
+                dirty |= watch.nodes
+        self._dirty = dirty
+        if names := regime.stale & regime.variables:
+            self._edit_scalars(regime, names)
+        regime.stale.clear()
+
+    def _edit_scalars(self, regime: _Regime, names: set[str]) -> None:
+        values = self._bindings.values
+        for watch in {watch for name in names for watch in regime.watches[name]}:
             value = watch.evaluate(values)
             if value == watch.value:
                 continue
@@ -159,7 +164,6 @@ class Replay:
             watch.set(max(1, value) if watch.is_grid else value)
             self._dirty |= watch.nodes
             watch.value = value
-        regime.stale.clear()
 
     def _flush(self) -> None:
         self._edit_parameters()

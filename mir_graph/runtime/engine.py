@@ -60,8 +60,7 @@ class Engine:
         self.tables = {n: buffer for n, buffer in self.state.items() if n not in declared}
         # Bound while no step asks for hidden states, and never written.
         self._no_hidden = backend.allocate((1, plans[0].tensors["hidden"].width), "bf16")
-        # Chunks first: most kernels for decoding compile alongside its slowest.
-        self.chunks, self.decode = (Instance(backend, plan, eager) for plan in reversed(plans))
+        self.decode, self.chunks = (Instance(backend, plan, eager) for plan in plans)
         self.instances = {"decode": self.decode, "chunks": self.chunks}
         for instance in (self.decode, self.chunks):
             buffers = {**weights, **self.state}.items()

@@ -266,14 +266,15 @@ class Holdings:
         prefix, whole = track.prefix or self._cache.root, 0
         ids, keepers = self.pages.ids[track.row], self.pages.pool.keepers
         for index in range(track.cached_pages, length // PAGE_SLOTS):
-            known, key = keepers.get(ids[index]), self._cache.key_at(track.tokens, index)
-            if not (unread or isinstance(known, Prefix)) and LAST_SAMPLED in key:
+            known = keepers.get(ids[index])  # by a fork
+            key = () if isinstance(known, Prefix) else self._cache.key_at(track.tokens, index)
+            if not unread and LAST_SAMPLED in key:
                 break
             # Only now, or a loop that never reads its tokens would scan them all at every page.
             whole = whole or whole_until(track.tokens, PAGE_SLOTS * index, length)
             if whole < PAGE_SLOTS * (index + 1):
                 break
-            prefix = known if isinstance(known, Prefix) else prefix.child(key)  # known by a fork
+            prefix = known if isinstance(known, Prefix) else prefix.child(key)
             for kind in self._paged:
                 kind.offer(track, index, prefix)
             track.prefix, track.cached_pages = prefix, index + 1

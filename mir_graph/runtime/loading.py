@@ -110,29 +110,31 @@ def load(
         if draft is None or isinstance(draft, PromptLookup)
         else _draft_of(source, draft, progress)
     )
+
+    def planned(limits: Limits) -> list[tuple[StateLayout, tuple[Plan, Plan]]]:
+        layout = blueprint.layout(limits)
+        models = [(layout, _plans(blueprint, limits, opened, options))]
+        if small:  # whose sequences are in the same rows
+            if small.blueprint.layout(limits).limits.state_rows != layout.limits.state_rows:
+                limits = limits.model_copy(update={"max_sequences": layout.limits.state_rows})
+            plans = _plans(small.blueprint, limits, opened, PlanOptions())
+            models.append((small.blueprint.layout(limits), plans))
+        return models
+
     with opened.active:
-        store = WeightStore(opened, blueprint.declare(limits), source.seed, progress)
+        models = planned(limits)  # which declares the weights
+        tower = blueprint.vision and make_plan(blueprint.graph(limits, "tower"), opened.device)
+        all_plans = [plan for _, plans in models for plan in plans] + ([tower] if tower else [])
+        with opened.preparing(all_plans):
+            store = WeightStore(opened, blueprint.manifest, source.seed, progress)
+            draft_weights = {}
+            if small:
+                manifest = small.blueprint.manifest
+                draft_weights = WeightStore(opened, manifest, small.seed, progress).buffers
         providers = []
-        if blueprint.vision:
-            plan = make_plan(blueprint.graph(limits, "tower"), opened.device)
-            tower = Tower(opened, plan, store.buffers, eager)
-            providers.append(partial(ImageInputs, opened, blueprint, tower))
-        draft_weights = {}
-        if small:
-            manifest = small.blueprint.declare(limits)
-            draft_weights = WeightStore(opened, manifest, small.seed, progress).buffers
-
-        def planned(limits: Limits) -> list[tuple[StateLayout, tuple[Plan, Plan]]]:
-            layout = blueprint.layout(limits)
-            models = [(layout, _plans(blueprint, limits, opened, options))]
-            if small:  # whose sequences are in the same rows
-                if small.blueprint.layout(limits).limits.state_rows != layout.limits.state_rows:
-                    limits = limits.model_copy(update={"max_sequences": layout.limits.state_rows})
-                plans = _plans(small.blueprint, limits, opened, PlanOptions())
-                models.append((small.blueprint.layout(limits), plans))
-            return models
-
-        models = planned(limits)
+        if tower:
+            seeing = Tower(opened, tower, store.buffers, eager)
+            providers.append(partial(ImageInputs, opened, blueprint, seeing))
         if limits.kv_tokens is None or kv_memory_fraction is not None:
             fit = fitted(models, opened.free_bytes(), kv_memory_fraction)
             models = models if fit.pages == limits.pages else planned(fit)

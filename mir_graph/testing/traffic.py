@@ -53,16 +53,15 @@ class Traffic:
         # The first round reaches every regime. Later ones also rebind within each decode regime.
         for decode_steps in chain([1], repeat(3)):
             for regime, is_prompt in (turns[index] for index in rng.permutation(len(turns))):
-                for _ in range(1 if is_prompt else decode_steps):
+                # Batch 1 comes twice, as in a steady loop, where little but the outputs is rebound.
+                for _ in range(1 if is_prompt else decode_steps * (1 + (regime.high == 1))):
                     if is_prompt:
                         tokens = draw(rng, regime.low, min(regime.high, max(regime.low, longest)))
                         batch = draw(rng, 1, max(1, min(tokens - 1, self._most_open)))
                     else:
                         tokens = batch = min(draw(rng, regime.low, regime.high), self._most_open)
-                    # One comes twice, as in a steady loop, where little but the outputs is rebound.
-                    for _ in range(2 if regime is plans["decode"].regimes[0] else 1):
-                        self._step(batch, tokens, is_prompt)
-                        yield
+                    self._step(batch, tokens, is_prompt)
+                    yield
 
     def _step(self, batch: int, tokens: int, prompt: bool) -> None:
         model, rng = self._model, self._rng

@@ -1,8 +1,9 @@
 """Device memory, copies and loaded kernels, for one stream on one GPU."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,12 @@ _FLOATS = "bf16", "float16", "float32"
 _RANDOM_FILL = kernel("random_fill", THREADS=_THREADS)
 _GATHER_BITS = kernel("gather_bits", THREADS=_THREADS)
 _COPY_ROWS = kernel("copy_rows", THREADS=_THREADS)
+
+
+def _kernels_of(plans: Sequence[Plan]) -> Iterable[Kernel]:
+    """Those for the most tokens come first, since they take longest to compile."""
+    regimes = sorted((r for plan in plans for r in plan.regimes), key=lambda r: -r.high)
+    return {launch.kernel: None for regime in regimes for launch in regime.launches if launch}
 
 
 class _Uncaptured:
@@ -220,9 +227,21 @@ class CudaBackend(Backend):
 
     def load(self, kernels: Iterable[Kernel]) -> Mapping[Kernel, Any]:
         """Compiles and loads whichever kernels are new, and returns the functions of all."""
-        new = [variant for variant in kernels if variant not in self._functions]
-        for variant, cubin in compiler.cubins(new, self.device.architecture).items() if new else ():
-            module = check(cu.cuModuleLoadData(cubin))
+        if new := [variant for variant in kernels if variant not in self._functions]:
+            with compiler.compiling(new, self.device.architecture) as cubins:
+                self._load_modules(cubins)
+        return self._functions
+
+    @contextmanager
+    def preparing(self, plans: Sequence[Plan]) -> Iterator[None]:
+        new = (variant for variant in _kernels_of(plans) if variant not in self._functions)
+        with compiler.compiling(new, self.device.architecture) as cubins:
+            yield
+            self._load_modules(cubins)
+
+    def _load_modules(self, cubins: dict[Kernel, Future[bytes]]) -> None:
+        for variant, cubin in reversed(cubins.items()):  # the quickest are last
+            module = check(cu.cuModuleLoadData(cubin.result()))
             self._queue.release_with(self, cu.cuModuleUnload, module)
             status, function = cu.cuModuleGetFunction(module, variant.name.encode())
             if status:
@@ -236,15 +255,12 @@ class CudaBackend(Backend):
                     which = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
                     check(cu.cuFuncSetAttribute(function, which, value))
             self._functions[variant] = function
-        return self._functions
 
     def event(self) -> Event:
         return self._queue.event()
 
     def runner(self, plan: Plan, bindings: Bound) -> Runner:
-        # The kernels for many tokens take longest to compile, so they start first.
-        launches = (each for regime in reversed(plan.regimes) for each in regime.launches if each)
-        functions = self.load({launch.kernel: None for launch in launches})
+        functions = self.load(_kernels_of([plan]))
         return CudaRunner(self, plan, bindings, self._queue, self._staging, functions)
 
     def hold(self, buffer: Buffer) -> None:

@@ -4,9 +4,10 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +56,7 @@ def _shipped() -> dict[str, str]:
     return {path.name: path.read_text() for path in data_folder("kernels").glob("*.cu*")}
 
 
+@lru_cache(maxsize=256)
 def _included(source: str) -> dict[str, str]:
     """The shipped files that `source` includes, directly or not."""
     found: dict[str, str] = {}
@@ -150,10 +152,14 @@ def cubin(kernel: Kernel, architecture: int) -> bytes:
     return data
 
 
-def cubins(kernels: Iterable[Kernel], architecture: int) -> dict[Kernel, bytes]:
-    """Compiles side by side; NVRTC releases the interpreter lock."""
-    distinct = list(dict.fromkeys(kernels))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(
-            zip(distinct, pool.map(lambda k: cubin(k, architecture), distinct), strict=True)
-        )
+@contextmanager
+def compiling(
+    kernels: Iterable[Kernel], architecture: int
+) -> Iterator[dict[Kernel, Future[bytes]]]:
+    """Side by side, and beside the caller's block: NVRTC releases the interpreter lock."""
+    _shipped()  # or every thread would read them
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        yield {each: pool.submit(cubin, each, architecture) for each in dict.fromkeys(kernels)}
+    finally:
+        pool.shutdown(cancel_futures=True)

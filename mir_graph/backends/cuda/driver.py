@@ -163,7 +163,8 @@ class CudaEvent:
         context.release_with(self, cu.cuEventDestroy, self.handle)
 
     def record(self) -> None:
-        check(cu.cuEventRecord(self.handle, self._stream))
+        if status := cu.cuEventRecord(self.handle, self._stream)[0]:
+            raise fail(status)
 
     def wait(self) -> None:
         check(cu.cuEventSynchronize(self.handle))

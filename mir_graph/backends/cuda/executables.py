@@ -11,7 +11,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from mir_graph.backends.cuda.chain import KernelChain
-from mir_graph.backends.cuda.driver import PrimaryContext, check, fail
+from mir_graph.backends.cuda.driver import PrimaryContext, fail
 from mir_graph.backends.cuda.parameters import Parameters
 from mir_graph.planner.launch import Launch
 from mir_graph.planner.plan import Plan
@@ -25,7 +25,8 @@ class _Executable:
                 self.chain.append(node, given)
         self.handle = self.chain.instantiate()
         context.release_with(self, cu.cuGraphExecDestroy, self.handle)
-        self.enabled: dict[int, bool | None] = dict.fromkeys(self.chain.handles, True)
+        self.disabled: set[int] = set()  # once the nodes in `owed` have been toggled
+        self.owed: set[int] = set()
         self.holds(parameters)
 
     def holds(self, parameters: Parameters) -> None:
@@ -69,15 +70,17 @@ class Executables:
 
     def _take_turn(self, regime: int) -> None:
         executable, parameters = self._of_regime[regime], self._parameters[regime]
-        self._set(executable, executable.differing_from(parameters), parameters.nodes)
-        executable.holds(parameters)
+        if differing := executable.differing_from(parameters):
+            self._set(executable, differing, parameters.nodes)
+            executable.holds(parameters)
         by_hand = {node: own.nodes[0] for node, own in self._overridden.items()}
         self._set(executable, [n for n in by_hand if n in executable.chain.handles], by_hand)
         self._toggled, self._current = True, executable
 
     def update(self, regime: int, nodes: Sequence[int]) -> None:
-        for node in nodes if self._overridden else ():
-            self._overridden.pop(node, None)
+        if self._overridden:
+            for node in nodes:
+                self._overridden.pop(node, None)
         if self._of_regime[regime] is self._current:
             self._set(self._current, nodes, self._parameters[regime].nodes)
         else:
@@ -93,13 +96,17 @@ class Executables:
         (self._disabled.difference_update if enabled else self._disabled.update)(nodes)
 
     def launch(self, stream: Any) -> None:
-        current = self._current
         if self._toggled:
-            for node, handle in current.chain.handles.items():
-                if current.enabled[node] is not (enabled := node not in self._disabled):
-                    current.enabled[node] = None  # unknown, should this be cut short
-                    if status := cu.cuGraphNodeSetEnabled(current.handle, handle, enabled)[0]:
-                        raise fail(status, f" while toggling {self._nodes[node].name}")
-                    current.enabled[node] = enabled
-            self._toggled = False
-        check(cu.cuGraphLaunch(current.handle, stream))
+            self._toggle(self._current)
+        if status := cu.cuGraphLaunch(self._current.handle, stream)[0]:
+            raise fail(status)
+
+    def _toggle(self, executable: _Executable) -> None:
+        handle, handles, disabled = executable.handle, executable.chain.handles, self._disabled
+        executable.owed |= handles.keys() & (executable.disabled ^ disabled)
+        executable.disabled = set(disabled)
+        for node in executable.owed:
+            if status := cu.cuGraphNodeSetEnabled(handle, handles[node], node not in disabled)[0]:
+                raise fail(status, f" while toggling {self._nodes[node].name}")
+        executable.owed.clear()
+        self._toggled = False

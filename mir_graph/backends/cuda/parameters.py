@@ -138,8 +138,9 @@ class Parameters:
         addresses, places = self._bytes.cast("Q"), (offsets // 8).tolist()
 
         def set_address(buffer: Any) -> None:
+            address = buffer.address
             for place in places:
-                addresses[place] = buffer.address
+                addresses[place] = address
 
         def set_each(value: Any) -> None:
             for node, target in sites:
