@@ -35,17 +35,22 @@ SCHEMA = {"type": "array", "items": {"type": "object", **_RECORD}, "minItems": 1
 
 
 def masks(model: mg.Model, name: str) -> Iterator[Row]:
-    """Each step's tokens are read before the next begins, as a grammar needs them."""
+    """As under a grammar: each step's tokens are read, and then one array gets the next masks.
+
+    Working those out is the grammar's cost, so writing them is not timed.
+    """
     sequences = timing.filled_sequences(model, BATCH, SHORT)
     inputs = timing.first_inputs(model, sequences)
     shape = 2, BATCH, mg.ceil_div(model.vocab_size, 32)
     bitmasks = cycle(np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32))
+    rows = next(bitmasks).copy()
 
     def step_us(masked: bool, copy: bool = True) -> float:
         times = []
         for _ in range(STEPS // 2):
+            rows[...] = next(bitmasks)
             start = time.perf_counter()
-            for sequence, row in zip(sequences, next(bitmasks), strict=True) if masked else ():
+            for sequence, row in zip(sequences, rows, strict=True) if masked else ():
                 sequence.allow(bitmask=row, copy=copy)
             model.step(inputs).tokens.numpy()
             times.append(time.perf_counter() - start)
