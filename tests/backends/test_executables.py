@@ -1,6 +1,7 @@
 """Instances of one graph, over a driver that only keeps what each node was given."""
 
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -77,6 +78,25 @@ def test_an_instance_that_returns_gets_only_what_has_changed(parts):
     graph.update(0, used[0])
     graph.update(-1, used[-1])
     assert driver.rebound == [used[0][3]]
+
+
+def test_a_regime_whose_node_never_runs_has_an_instance_of_its_own(parts):
+    driver, plan, used, *_ = parts
+    launches = plan.regimes[0].launches
+    idle = [each and replace(each, grid=(0, 1, 1)) for each in launches]
+    regimes = [SimpleNamespace(launches=each) for each in (launches, launches, idle)]
+    graph = executables.Executables(
+        SimpleNamespace(release_with=lambda *_: None),
+        SimpleNamespace(nodes=plan.nodes, regimes=regimes),
+        [Table(launches) for _ in regimes],
+        0,
+    )
+    launched = []
+    for regime in range(len(regimes)):
+        graph.update(regime, used[0])
+        graph.launch(None)
+        launched.append(driver.launched)
+    assert launched[0] is launched[1] is not launched[2]
 
 
 def test_instances_behave_as_one_graph_and_hold_only_their_regimes_nodes(parts):
