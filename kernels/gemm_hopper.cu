@@ -1,12 +1,13 @@
 // The GEMM of gemm_tile.cuh on wgmma and TMA, for k a multiple of 8.
 // Each warpgroup multiplies 64 of the tile's ROWS, and one thread keeps a ring of STAGES filled. It
 // has a warp of its own. Where the tile's sums leave no registers for that, it has a warpgroup that
-// lends its registers to the others, or it multiplies too.
+// lends its registers to the others, or it multiplies too. A warp starts its copies one after another, and
+// they can outlast a narrow tile's step. So x may have a second warp.
 // Until the inputs are ready it fetches weights, a stage every `pace` cycles: a burst would hold up the
 // last loads of the kernels before.
 // If STAGGERED, each STAGGER_ROWS rows start at another step, which spreads loads over the memory's channels.
 // A step's products are still in flight when the next step starts, if the ring LAGS.
-// The weight maps have boxes of ROWS / 2 x DEPTH, and the map of x has one of TOKENS / CLUSTER x DEPTH.
+// The weight maps have boxes of OUTPUTS x DEPTH, and the map of x has one of TOKENS / CLUSTER x DEPTH.
 // If PAIRED in a cluster, neighbouring row tiles each fetch half of x for both, which spares L2.
 // With FP8_OPERANDS both hold E4M3 codes, and k and DEPTH count pairs of them. A row of a matrix has a
 // float32 scale for each step, which is the same in each SCALE_ROWS rows, and a token has one.
@@ -18,11 +19,13 @@ constexpr int MATH_WARPS = ROWS / 16;
 constexpr int WEIGHT_BYTES = ROWS * DEPTH * 2, STAGE_BYTES = WEIGHT_BYTES + TOKENS * DEPTH * 2;
 constexpr bool WIDEST = TOKENS == 256;
 constexpr bool COPY_WARP = THREADS > 32 * MATH_WARPS;
-constexpr bool LENDS = THREADS == 32 * MATH_WARPS + 128;
-static_assert(LENDS || THREADS == 32 * (MATH_WARPS + COPY_WARP), "the rest multiply");
+constexpr bool INPUT_WARP = THREADS == 32 * MATH_WARPS + 64, LENDS = THREADS == 32 * MATH_WARPS + 128;
+static_assert(LENDS || THREADS == 32 * (MATH_WARPS + COPY_WARP + INPUT_WARP), "the rest multiply");
 static_assert(SHARED_BYTES >= STAGES * STAGE_BYTES + 1024, "the ring, and room to align it");
 static_assert(STAGES * STAGE_BYTES >= TOKENS * SUM_STRIDE * 4, "the sums reuse the ring");
 
+// The splits of narrow tiles count on two blocks for each SM, and tall ones could take too many registers for that.
+constexpr int MIN_BLOCKS = CLUSTER_SPLITS && TOKENS < 128 && ROWS > 64 ? 2 : LENDS;
 constexpr int STAGGER_ROWS = 768;  // whole tiles, and whole pairs of them
 constexpr int EVEN_REGISTERS = 168, COPY_REGISTERS = 40, MATH_REGISTERS = 232;
 static_assert(!LENDS || THREADS == 384, "those counts are for three warpgroups");
@@ -36,12 +39,29 @@ template <int FROM, int TO> __device__ inline void change_registers() {
   if constexpr (LENDS && TO > FROM) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(TO));
 }
 
+// A step, and its place in the ring. A narrow tile's step takes only as long as its chain of instructions,
+// so this counts where it might divide.
+struct Turn {
+  int step = 0;
+  u32 stage = 0, phase = 0;
+
+  __device__ void advance() {
+    step++;
+    phase ^= stage == STAGES - 1;
+    stage = stage == STAGES - 1 ? 0 : stage + 1;
+  }
+};
+
+struct Barriers {
+  Barrier filled[STAGES], drained[STAGES];
+};
+
 // An operand's place in each stage. The shuffle keeps it from being worked out again at every step.
 struct StageOperand {
   u32 low, high;
 
   __device__ StageOperand(const u8* first) : low(__shfl_sync(ALL_LANES, u32(swizzled_operand(first)), 0)), high(swizzled_operand(first) >> 32) {}
-  __device__ u64 operator()(u32 step) const { return (u64(high) << 32) | (low + step % STAGES * (STAGE_BYTES / 16)); }
+  __device__ u64 operator()(Turn turn) const { return (u64(high) << 32) | (low + turn.stage * (STAGE_BYTES / 16)); }
 };
 
 // Tensor cores keep only about 14 bits of an FP8 sum, so each step's starts at zero, and is scaled as it
@@ -74,24 +94,25 @@ struct ScaledSums {
 // For the tile's first COUNT tokens: a wide one that is far from full takes a narrower instruction.
 template <int COUNT, class PassOn>
 __device__ inline void multiply_bf16(float (&all_sums)[TOKENS / 2], StageOperand weights_of, StageOperand inputs_of,
-                                     Barrier* filled, u32 steps, PassOn pass_on) {
+                                     Barrier* filled, int steps, PassOn pass_on) {
   auto& sums = reinterpret_cast<float (&)[(COUNT < TOKENS ? COUNT : TOKENS) / 2]>(all_sums);
   pin(sums);
-  for (u32 step = 0; step < steps; step++) {
-    const u64 weights = weights_of(step), inputs = inputs_of(step);
-    filled[step % STAGES].wait(step / STAGES);
+#pragma unroll 1
+  for (Turn turn, before{-1}; turn.step < steps; before = turn, turn.advance()) {
+    const u64 weights = weights_of(turn), inputs = inputs_of(turn);
+    filled[turn.stage].wait(turn.phase);
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < DEPTH / 16; i++) wgmma(sums, weights + 2 * i, inputs + 2 * i);
     wgmma_commit();
     wgmma_wait<LAGS>();
-    pass_on(step - LAGS);
+    pass_on(LAGS ? before : turn);
   }
   wgmma_wait<0>();
   pin(sums);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_hopper(
+extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_DIMS void gemm_hopper(
     const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w0,
     const __grid_constant__ TensorMap w1, const __grid_constant__ TensorMap w2,
     const float* scales0, const float* scales1, const float* scales2, const float* token_scales, int pace, int k,
@@ -102,7 +123,9 @@ extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_h
   let_next_kernel_start();
   extern __shared__ __align__(16) u8 dynamic[];
   u8* ring = dynamic + (-shared_address(dynamic) & 1023);  // the swizzle repeats every 1,024 bytes
-  __shared__ Barrier filled[STAGES], drained[STAGES];
+  __shared__ Barriers barriers;
+  // As in StageOperand, for their address.
+  auto& [filled, drained] = *static_cast<Barriers*>(__cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(&barriers), 0)));
   __shared__ u32 has_inputs;
   const Tile tile(n0, n1, n2, ceil_div(k, DEPTH), live_count(count, tokens),
                   {group_rows, group_offsets, targets, most_rows});
@@ -122,29 +145,39 @@ extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_h
   const auto step_of_k = [&](int step) {
     return tile.first_step + step + turned - (STAGGERED && step + turned >= tile.steps ? tile.steps : 0);
   };
-  const auto load_weights = [&](int step) {
-    u8* stage = ring + step % STAGES * STAGE_BYTES;
-    Barrier* done = filled + step % STAGES;
-    const int column = step_of_k(step) * DEPTH;
+  const auto load_weights = [&](Turn turn) {
+    u8* stage = ring + turn.stage * STAGE_BYTES;
+    Barrier* done = filled + turn.stage;
+    const int column = step_of_k(turn.step) * DEPTH;
     const u64 policy = tile.weight_policy();
     done->arrive_expecting(STAGE_BYTES);
     load_box(stage, upper, above + tile.first_row, column, done, policy);
-    load_box(stage + WEIGHT_BYTES / 2, GATED ? &w1 : upper, above + tile.lower_row(), column, done, policy);
+    if constexpr (GATED) load_box(stage + WEIGHT_BYTES / 2, &w1, above + tile.first_row, column, done, policy);
   };
-  const auto load_inputs = [&](int step) {
-    const int first = (GROUPS ? blockIdx.x : blockIdx.y) % CLUSTER * (TOKENS / CLUSTER), column = step_of_k(step) * DEPTH;
-    u8* to = ring + step % STAGES * STAGE_BYTES + WEIGHT_BYTES + first * DEPTH * 2;
-    if constexpr (CLUSTER > 1) load_box_twice(to, &x, tile.first_token + first, column, filled + step % STAGES);
-    else load_box(to, &x, tile.first_token, column, filled + step % STAGES, l2_policy<false>());
+  const auto load_inputs = [&](Turn turn) {
+    const int first = (GROUPS ? blockIdx.x : blockIdx.y) % CLUSTER * (TOKENS / CLUSTER), column = step_of_k(turn.step) * DEPTH;
+    u8* to = ring + turn.stage * STAGE_BYTES + WEIGHT_BYTES + first * DEPTH * 2;
+    if constexpr (CLUSTER > 1) load_box_twice(to, &x, tile.first_token + first, column, filled + turn.stage);
+    else load_box(to, &x, tile.first_token, column, filled + turn.stage, l2_policy<false>());
   };
-  const auto refill = [&](int step) {
-    drained[step % STAGES].wait(step / STAGES - 1);
-    load_weights(step);
-    load_inputs(step);
+  const auto refill = [&](Turn turn) {
+    drained[turn.stage].wait(turn.phase ^ 1);
+    load_weights(turn);
+    if constexpr (!INPUT_WARP) load_inputs(turn);
+  };
+  // Its bytes may come before the barrier is told to expect them, which cannot end the phase.
+  const auto copy_inputs = [&] {
+    prefetch_map(&x);
+    wait_for_inputs();
+#pragma unroll 1
+    for (Turn turn; turn.step < tile.steps; turn.advance()) {
+      if (turn.step >= STAGES) drained[turn.stage].wait(turn.phase ^ 1);
+      load_inputs(turn);
+    }
   };
   const bool copies = threadIdx.x == THREADS - 32;
   const auto start_copies = [&] {
-    prefetch_map(&x);
+    if constexpr (!INPUT_WARP) prefetch_map(&x);
     // Most wide tiles start after the inputs are ready, and want their first stage whole.
     const int first = min(STAGES, tile.steps), most = WIDEST ? min(1, first) : first;
     const auto is_ready = [&] { return !WIDEST && atomicOr(&has_inputs, 0); };
@@ -152,25 +185,25 @@ extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_h
     for (u32 due = clock(); early < most; early++, due += pace) {
       while (!is_ready() && int(u32(clock()) - due) < 0) __nanosleep(20);
       if (is_ready()) break;
-      load_weights(early);
+      load_weights({early, u32(early)});
     }
     wait_for_inputs();
     for (int step = 0; step < first; step++) {
-      if (step >= early) load_weights(step);
-      load_inputs(step);
+      if (step >= early) load_weights({step, u32(step)});
+      if constexpr (!INPUT_WARP) load_inputs({step, u32(step)});
     }
   };
 
   const StageOperand weights_of(ring + warp / 4 * 64 * DEPTH * 2), inputs_of(ring + WEIGHT_BYTES);
-  // Only for a stage that is filled again: by the last ones, the other block may have ended.
-  const auto hand_back = [&](int step) {
-    if (step < 0 || step + STAGES >= tile.steps || threadIdx.x % 32 >= CLUSTER) return;
-    if constexpr (CLUSTER > 1) drained[u32(step) % STAGES].arrive_in(threadIdx.x % 32);
-    else drained[u32(step) % STAGES].arrive();
+  const auto hand_back = [&](Turn turn) {
+    if (turn.step < 0 || threadIdx.x % 32 >= CLUSTER) return;
+    if constexpr (CLUSTER == 1) drained[turn.stage].arrive();
+    // Only for a stage that is filled again: by the last ones, the other block may have ended.
+    else if (turn.step + STAGES < tile.steps) drained[turn.stage].arrive_in(threadIdx.x % 32);
   };
-  const auto refill_after = [&](int step) {
+  const auto refill_after = [&](Turn turn) {
     if constexpr (COPY_WARP) return;
-    if (copies && step >= 0 && step + STAGES < tile.steps) refill(step + STAGES);
+    if (copies && turn.step >= 0 && turn.step + STAGES < tile.steps) refill({turn.step + STAGES, turn.stage, turn.phase ^ 1});
     __syncwarp();
   };
 
@@ -191,24 +224,25 @@ extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_h
       scales_of_tokens[token] = token_scales[tile.first_token + min(tile.tokens - 1, token)];
     ScaledSums scaled;
 #pragma unroll 1
-    for (u32 step = 0; step < tile.steps; step++) {
+    for (Turn turn, before{-1}; turn.step < tile.steps; before = turn, turn.advance()) {
       const float2 own_scales = next;
-      filled[step % STAGES].wait(step / STAGES);
+      const int step = turn.step;
+      filled[turn.stage].wait(turn.phase);
 #pragma unroll
       for (int part = 0; part < ScaledSums::PARTS; part++) {
         const bool is_last = part == ScaledSums::PARTS - 1;
-        scaled.start(part, weights_of(step), inputs_of(step));
+        scaled.start(part, weights_of(turn), inputs_of(turn));
         if (part == 0 && step + 1 < tile.steps) next = {upper_scales[step_of_k(step + 1)], lower_scales[step_of_k(step + 1)]};
-        if (is_last) refill_after(step - 1);  // which the other warpgroup has done with by now
+        if (is_last) refill_after(before);  // which the other warpgroup has done with by now
         scaled.finish();
-        if (is_last) hand_back(step);
+        if (is_last) hand_back(turn);
         scaled.add_to(sums, part, own_scales);
       }
     }
   };
-  const auto pass_on = [&](int step) {
-    hand_back(step);
-    refill_after(step);
+  const auto pass_on = [&](Turn turn) {
+    hand_back(turn);
+    refill_after(turn);
   };
   const auto multiply = [&](float (&sums)[TOKENS / 2]) {
     if constexpr (FP8_OPERANDS) return multiply_fp8(sums);
@@ -223,8 +257,10 @@ extern "C" __global__ __launch_bounds__(THREADS, LENDS) CLUSTER_DIMS void gemm_h
     change_registers<EVEN_REGISTERS, COPY_REGISTERS>();
     if (copies) {
       start_copies();
-      for (int step = STAGES; step < tile.steps; step++) refill(step);
+#pragma unroll 1
+      for (Turn turn{STAGES, 0, 1}; turn.step < tile.steps; turn.advance()) refill(turn);
     }
+    if (INPUT_WARP && threadIdx.x == 32 * MATH_WARPS) copy_inputs();
     __syncwarp();
     if constexpr (LENDS) meet<THREADS>(2);  // or it might take its registers back before they were borrowed
     change_registers<COPY_REGISTERS, EVEN_REGISTERS>();

@@ -71,6 +71,8 @@ class ProductTuning:
     gemm_ring_bytes: int = 110 * 1024  # of a memory-bound tile; two blocks fit an SM
     gemm_alone_ring_bytes: int = 220 * 1024  # where there is one block for each SM
     gemm_pace: float = 0.8  # the share of the bandwidth that filling a ring before the wait takes
+    gemm_lag_stages: int = 5  # from which a narrow tile's products overlap from step to step
+    gemm_input_warp_blocks: int = 1  # narrow ones on an SM, up to which a second warp copies x
     gemm_wide_stages: int = 6
     gemm_blocks_per_sm: float = 2.0  # splits of K fill the GPU to this
     gemm_cluster_blocks_per_sm: float = 1.5  # or to this in clusters, which leave gaps

@@ -141,13 +141,14 @@ def _hopper_tiling(
         "FP8_OPERANDS": token_scales is not None,
         "SCALE_ROWS": p.scale_rows,
         # A short ring that is bound by memory does better to hand each stage back at once.
-        "LAGS": not is_narrow,
+        "LAGS": not is_narrow or stages >= tuning.gemm_lag_stages,
         "STAGGERED": not is_widest or context.options.invariant,
         "PAIRED": paired,
     }
     operands: dict[str, Argument] = {"x": TensorMap(p.x, k, tokens // (1 + paired))}
+    box_rows = rows // 2 if p.epilogue.gate else rows
     for i in range(3):
-        operands[f"w{i}"] = TensorMap(p.weights[i % len(p.weights)], k, rows // 2, early=True)
+        operands[f"w{i}"] = TensorMap(p.weights[i % len(p.weights)], k, box_rows, early=True)
     scales = [op.scales for op in p.ops] if token_scales else []
     operands |= {name: read(tensor, early=True) for name, tensor in numbered("scales", scales)}
     operands |= {
@@ -156,6 +157,7 @@ def _hopper_tiling(
         "k": Scalar(k),
     }
     copiers = 128 * (rows == 128) if token_scales and is_widest else 32 * (rows <= 128)
+    copiers += 32 * (is_narrow and blocks <= tuning.gemm_input_warp_blocks * sms)
     threads, shared = 2 * rows + copiers, stages * stage_bytes + 1024
     return Tiling(
         "gemm_hopper", tokens, rows, threads, shared, per_sm, constants, operands, paired, is_narrow
