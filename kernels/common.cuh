@@ -102,10 +102,12 @@ template <int COUNT> __device__ inline void store_floats(bf16* to, const float (
   *reinterpret_cast<Packed<COUNT>*>(to) = packed;
 }
 
-enum Activation { SILU, GELU_TANH, CLAMPED_SWIGLU, RELU };
+enum Activation { IDENTITY, SILU, GELU_TANH, CLAMPED_SWIGLU, RELU, GELU_ERF };
 
 __device__ inline float activate(int activation, float x) {
+  if (activation == IDENTITY) return x;
   if (activation == RELU) return x < 0.f ? 0.f : x;
+  if (activation == GELU_ERF) return 0.5f * x * (1.f + erff(0.7071067812f * x));
   // tanh-GELU is x * sigmoid(2u), so the other kinds share the last step.
   const float t = activation == GELU_TANH ? 1.5957691216f * (x + 0.044715f * x * x * x)
                   : activation == SILU    ? x : 1.702f * x;
@@ -118,6 +120,11 @@ __device__ inline float gate(int activation, float x, float up, float limit) {
     up = (up > limit ? limit : up < -limit ? -limit : up) + 1.f;
   }
   return activate(activation, x) * up;
+}
+
+// What becomes of a product that has no gate. A ReLU then gates itself.
+__device__ inline float ungated(int activation, float x) {
+  return activation == RELU ? x * activate(RELU, x) : activate(activation, x);
 }
 
 // Keys order as their floats do. Those of numbers are above zero.

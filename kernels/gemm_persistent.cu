@@ -18,6 +18,8 @@ constexpr int BOX_BYTES = BOX_ROWS * DEPTH * 2, INPUT_BYTES = TOKENS * DEPTH * 2
 constexpr int PIECES = MOST_BOXES >> GATED;  // of a tile's results, with 16 columns each
 constexpr int MOST_STAGES = STORING_STEPS;   // k has that many steps, so copies are at most one tile ahead
 constexpr int BAND = 16 * TOKENS;            // whose rows of x stay in L2 while the weights pass
+// A GELU is applied as the rounded results are stored, where the next tile's products hide its time.
+constexpr bool ACTIVATES_LATE = !GATED && (ACTIVATION == GELU_TANH || ACTIVATION == GELU_ERF);
 static_assert(TOKENS == 128 && PIECES % STORING_STEPS == 0, "two warpgroups, which store as much at each step");
 
 __device__ constexpr bool is_width(int boxes) { return boxes % 2 == 0 || (!GATED && boxes > 8); }
@@ -113,6 +115,10 @@ struct Results {
 
   __device__ void store(int piece) {
     u32(&own)[4] = pieces[piece];
+    if constexpr (ACTIVATES_LATE) {
+#pragma unroll
+      for (u32& pair : own) pair = narrow_pair(ungated(ACTIVATION, widen(pair)), ungated(ACTIVATION, widen(pair >> 16)));
+    }
     transpose_quad(own);
     if (16 * piece < columns) *reinterpret_cast<uint4*>(to + 16 * piece) = {own[0], own[1], own[2], own[3]};
   }
@@ -171,7 +177,7 @@ __device__ inline void finish(Results& results, const Sums& sums, int outputs, c
         values[i] = biased(at, biases);
         if constexpr (GATED) values[i] = gate(ACTIVATION, values[i], biased(at + 8, up_biases), limit);
         if constexpr (RESIDUAL) values[i] += beta * widen(pair >> 16 * i);
-        if constexpr (!GATED && ACTIVATION == RELU) values[i] *= activate(RELU, values[i]);  // it gates itself
+        if constexpr (!GATED && !ACTIVATES_LATE) values[i] = ungated(ACTIVATION, values[i]);
       }
       pair = narrow_pair(values[0], values[1]);
     }

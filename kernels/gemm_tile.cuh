@@ -244,8 +244,7 @@ __device__ inline void write_outputs(const float* sums, const Tile& tile, const 
       for (int j = 0; j < WIDTH; j++) {
         const float upper = (value.at[j] + bias[j]) * e.scale;
         value.at[j] = GATED ? gate(ACTIVATION, upper, (lower.at[j] + lower_bias[j]) * e.scale, e.limit)
-                            : upper + e.beta * widen(carried[i].at[j]);
-        if (!GATED && ACTIVATION == RELU) value.at[j] *= activate(RELU, value.at[j]);  // it gates itself
+                            : ungated(ACTIVATION, upper + e.beta * widen(carried[i].at[j]));
       }
       if (WIDTH == 1 && e.wide) static_cast<float*>(e.out)[index(i)] = value.at[0];
       else store_floats(static_cast<bf16*>(e.out) + index(i), value.at);

@@ -2,8 +2,7 @@
 //
 // x[K] goes through up to three matrices w_i[N_i, K]:
 //   optional RMS norm of x -> products -> optional biases -> one of
-//   PLAIN   out_i = product_i * scale, plus an optional residual; bf16 or, with WIDE_OUTPUT, float32
-//           if ACTIVATION is RELU, out0 = relu(product0) squared
+//   PLAIN   out_i = ungated(product_i * scale + an optional residual); bf16 or, with WIDE_OUTPUT, float32
 //   GATED   out0 = activation(product0) * product1
 //   ROTARY  out0 = rope(product0); rope(product1) and product2 go to a slot of pools out1 and out2
 // A block takes PAIRS pairs of rows, paired as the epilogue needs them.
@@ -92,10 +91,8 @@ struct Finisher {
       static_cast<bf16*>(out)[first] = narrow(gate(ACTIVATION, a, b, limit));
       return;
     }
-    if constexpr (ACTIVATION == RELU) {
-      a *= activate(RELU, a);
-      b *= activate(RELU, b);
-    }
+    a = ungated(ACTIVATION, a);
+    b = ungated(ACTIVATION, b);
     if (EPILOGUE == ROTARY && share.matrix < 2) rope.apply(a, b);
     if (EPILOGUE == ROTARY && share.matrix > 0) {
       if (!in_range(slot, slot_count)) return;

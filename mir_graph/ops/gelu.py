@@ -36,7 +36,8 @@ class Gelu(Op):
         return {"out": (t.x.shape, "bf16")}
 
     def run(self, a: Operands) -> None:
-        a.out[...] = _of_every_bf16(self.form)[a.x.view(np.uint16)]
+        bits = a.x.astype(NUMPY_TYPES["bf16"], copy=False).view(np.uint16)  # a fused x is wider
+        a.out[...] = _of_every_bf16(self.form)[bits]
 
 
 def gelu(x: Tensor, *, form: Form = "erf") -> Tensor:

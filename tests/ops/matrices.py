@@ -1,5 +1,7 @@
 """Graphs over random matrices of every format, with their values in float64."""
 
+import math
+
 import numpy as np
 
 import mir_graph as mg
@@ -60,6 +62,20 @@ class Case:
 
 def rms_norm(x, gain):
     return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-6) * gain
+
+
+# Activations with no gate: each one's op, and its exact values.
+UNGATED = {
+    "squared_relu": (
+        lambda x: ops.gated_activation(x, x, activation="relu"),
+        lambda x: np.maximum(x, 0) ** 2,
+    ),
+    "gelu_erf": (ops.gelu, lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2)))),
+    "gelu_tanh": (
+        lambda x: ops.gelu(x, form="tanh"),
+        lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    ),
+}
 
 
 def silu(x):

@@ -1,11 +1,12 @@
 """Products of many tiles, which Hopper's blocks take one after another."""
 
 import numpy as np
+import pytest
 
 import mir_graph as mg
 from mir_graph import ops
 from tests.harness import assert_close, executor, kernels_of, normal, poison
-from tests.ops.matrices import Case, silu
+from tests.ops.matrices import UNGATED, Case, silu
 
 K = 520  # which ends within a step
 
@@ -22,7 +23,7 @@ def start(most, **shapes):
     return g, x, {name: g.weight(name, shape) for name, shape in shapes.items()}, data
 
 
-def check(graph, backend, data, expected):
+def check(graph, backend, data, expected, steps=2):
     """Token counts that take tiles of every width. Rows past them stay as they were."""
     most = len(data["x"])
     with executor(graph, backend, data) as runner:
@@ -32,7 +33,7 @@ def check(graph, backend, data, expected):
             runner.rebind(tokens=most)
             for name, whole in expected.items():
                 out = runner.read(name).astype(np.float32)
-                assert_close(out[:tokens], whole[:tokens])
+                assert_close(out[:tokens], whole[:tokens], steps)
                 assert np.isnan(out[tokens:]).all()
 
 
@@ -66,12 +67,14 @@ def test_a_gate(backend):
     check(g, backend, data, {"out": expected})
 
 
-def test_a_product_that_gates_itself(backend):
+@pytest.mark.parametrize("name", UNGATED)
+def test_a_product_with_an_activation_and_no_gate(backend, name):
     g, x, w, data = start(800, w=(4096, K))
-    product = ops.linear(x, w["w"])
-    g.output("out", ops.gated_activation(product, product, activation="relu"))
+    op, exact = UNGATED[name]
+    g.output("out", op(ops.linear(x, w["w"])))
     assert is_persistent(g)
-    check(g, backend, data, {"out": np.maximum(data["x"] @ data["w"].T, 0) ** 2})
+    # A GELU takes its input in bf16, and can make a third more of that rounding.
+    check(g, backend, data, {"out": exact(data["x"] @ data["w"].T)}, 3 if "gelu" in name else 2)
 
 
 def test_experts_with_biases_and_routes_to_none(backend):

@@ -7,7 +7,7 @@ from mir_graph.planner.fusions.proposal import Fusion
 IN_EVERY_REGIME: tuple[Fusion, ...] = (
     around_products.shared_input,
     around_products.gating,
-    around_products.squared_relu,
+    around_products.ungated_activation,
     around_products.residual,
     around_heads.rotate_and_store,
 )

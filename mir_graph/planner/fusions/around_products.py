@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from mir_graph.graph.expr import bounds
 from mir_graph.ops.elementwise import Add, GatedActivation
 from mir_graph.ops.experts import Experts
+from mir_graph.ops.gelu import Gelu
 from mir_graph.ops.norm import RMSNorm
 from mir_graph.ops.projection import Linear, Projection
 from mir_graph.ops.router import Route
@@ -37,14 +38,19 @@ def gating(context: Context, groups: Groups) -> Iterator[Proposal]:
             yield Proposal([*pair, index], [op.gate, op.up])
 
 
-def squared_relu(context: Context, groups: Groups) -> Iterator[Proposal]:
-    """A ReLU that gates its own input, into the projection that gives it."""
+def ungated_activation(context: Context, groups: Groups) -> Iterator[Proposal]:
+    """A GELU, or a ReLU that gates its own input, into the projection that gives that input."""
     for index, op in enumerate(context.flow.ops):
-        if isinstance(op, GatedActivation) and (op.activation, op.gate) == ("relu", op.up):
-            for made in whole_group(context, groups, [op.up]) or []:
-                product = context.flow.ops[made]
-                if not (isinstance(product, Experts) and product.routing):  # which sums routes
-                    yield Proposal([made, index], [op.up])
+        if isinstance(op, Gelu):
+            given = op.x
+        elif isinstance(op, GatedActivation) and (op.activation, op.gate) == ("relu", op.up):
+            given = op.up
+        else:
+            continue
+        for made in whole_group(context, groups, [given]) or []:
+            product = context.flow.ops[made]
+            if not (isinstance(product, Experts) and product.routing):  # which sums routes
+                yield Proposal([made, index], [given])
 
 
 def residual(context: Context, groups: Groups) -> Iterator[Proposal]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mir_graph.ops.elementwise import Add, GatedActivation
 from mir_graph.ops.encodings import BAND_ROWS
+from mir_graph.ops.gelu import Gelu
 from mir_graph.ops.kv import KVScatter
 from mir_graph.ops.packed import Format
 from mir_graph.ops.projection import Linear, Projection
@@ -27,11 +28,11 @@ class Epilogue(NamedTuple):
     gate: GatedActivation | None = None
     scale: float = 1.0
     wide: bool = False  # float32 outputs
-    self_gate: GatedActivation | None = None  # ReLU, with the one product as both its operands
+    ungated: GatedActivation | Gelu | None = None  # a GELU, or a ReLU that gates its own input
 
     @property
     def activation(self) -> int:
-        return activation_number(self.gate or self.self_gate)
+        return activation_number(self.gate or self.ungated)
 
     def arguments(self, early: bool) -> dict[str, Argument]:
         return {
@@ -64,18 +65,20 @@ def projections(context: Context, group: Group) -> Projections:
     first, t = context.anchor(group, Projection)
     by_output = {op.out: op for op in context.members(group, Projection)}
     order, outputs, residual = list(by_output), list(by_output), None
-    self_gate = None
+    ungated: GatedActivation | Gelu | None = context.member(group, Gelu)
+    if ungated:
+        outputs = [ungated.out]
     if gate := context.member(group, GatedActivation):
         order, outputs = [gate.gate, gate.up], [gate.out]
         if gate.gate == gate.up:
-            order, gate, self_gate = [gate.up], None, gate
+            order, gate, ungated = [gate.up], None, gate
     if add := next((a for a in context.members(group, Add) if {a.a, a.b} & by_output.keys()), None):
         outputs, residual = [add.out], add.b if add.a in by_output else add.a
     if store := context.member(group, KVScatter):
         query, key = query_and_key(context, group)
         order, outputs = [query.x, key.x, store.values], [query.out]
     ops = [by_output[name] for name in order]
-    epilogue = Epilogue([op.bias for op in ops], outputs, residual, gate=gate, self_gate=self_gate)
+    epilogue = Epilogue([op.bias for op in ops], outputs, residual, gate=gate, ungated=ungated)
     if isinstance(first, Linear):
         epilogue = epilogue._replace(scale=first.scale, wide=first.dtype == "float32")
     weights = [op.weight for op in ops]

@@ -1,11 +1,11 @@
 """Kernels that treat each token's row apart: KV stores, lookups and users' own."""
 
 from collections.abc import Callable
-from typing import get_args
 
 from mir_graph.graph.expr import Expr, ceil_div
 from mir_graph.ops.custom import Custom
-from mir_graph.ops.elementwise import Activation, GatedActivation
+from mir_graph.ops.elementwise import GatedActivation
+from mir_graph.ops.gelu import Gelu
 from mir_graph.ops.kv import KVStore, Store
 from mir_graph.ops.lookup import Embedding
 from mir_graph.ops.packed import Format
@@ -25,6 +25,9 @@ from mir_graph.planner.launch import (
 from mir_graph.planner.lowering.heads import rope
 from mir_graph.planner.lowering.warp_tiles import format_constants
 
+# In the order of `Activation` in common.cuh.
+_ACTIVATIONS = "identity", "silu", "gelu_tanh", "clamped_swiglu", "relu", "gelu_erf"
+
 
 def spread(width: int, most: int = 256) -> tuple[int, int, int]:
     """Values a thread, threads a block, and blocks, to cover a bf16 row of `width`."""
@@ -33,8 +36,9 @@ def spread(width: int, most: int = 256) -> tuple[int, int, int]:
     return vector, threads, ceil_div(width, vector * threads)
 
 
-def activation_number(gate: GatedActivation | None) -> int:
-    return get_args(Activation).index(gate.activation) if gate else 0
+def activation_number(op: GatedActivation | Gelu | None) -> int:
+    name = f"gelu_{op.form}" if isinstance(op, Gelu) else op.activation if op else "identity"
+    return _ACTIVATIONS.index(name)
 
 
 def gather(

@@ -1,12 +1,11 @@
 """Kernels of vision towers."""
 
 import math
-from typing import get_args
 
 from mir_graph.graph.expr import Expr, ceil_div
 from mir_graph.graph.op import Op, Operands
 from mir_graph.ops.clamp import Clamp
-from mir_graph.ops.gelu import Form, Gelu
+from mir_graph.ops.gelu import Gelu
 from mir_graph.ops.layer_norm import LayerNorm
 from mir_graph.ops.rotary import SpatialRope
 from mir_graph.ops.rows import PoolRows, WeightedRows
@@ -14,7 +13,7 @@ from mir_graph.ops.vision_attention import VisionAttention
 from mir_graph.planner.context import Context, Group
 from mir_graph.planner.launch import Argument, Launch, Scalar, TensorMap, kernel, read, real, write
 from mir_graph.planner.lowering.attention_tiles import WarpgroupLayout, warp_layout
-from mir_graph.planner.lowering.rowwise import spread
+from mir_graph.planner.lowering.rowwise import activation_number, spread
 
 # For each head dim on wgmma, the warpgroups that take 64 queries each. A third hides more of the
 # softmax, but leaves too few registers above dim 72, and too few blocks for a small tower at 64.
@@ -129,16 +128,16 @@ def layer_norm(context: Context, group: Group) -> list[Launch]:
 
 def unary(context: Context, group: Group) -> list[Launch]:
     """GELU, or the copy that merges rows."""
-    op, t = context.anchor(group, Op)
+    _, t = context.anchor(group, Op)
     vector, threads, blocks = spread(t.x.width, 128)
-    function = 1 + get_args(Form).index(op.form) if isinstance(op, Gelu) else 0
-    variant = kernel("unary", VECTOR=vector, THREADS=threads, FUNCTION=function)
+    gelu = context.member(group, Gelu)
+    variant = kernel("unary", VECTOR=vector, THREADS=threads, ACTIVATION=activation_number(gelu))
     arguments: dict[str, Argument] = {
         "x": read(t.x.name),
         "out": write(t.out.name),
         "width": Scalar(t.x.width),
     }
-    reason = "value by value" if function else "copies rows"
+    reason = "value by value" if gelu else "copies rows"
     return [Launch(variant, (t.x.rows, blocks, 1), (threads, 1, 1), arguments, reason)]
 
 
