@@ -104,10 +104,19 @@ template <int COUNT> __device__ inline void store_floats(bf16* to, const float (
 
 enum Activation { IDENTITY, SILU, GELU_TANH, CLAMPED_SWIGLU, RELU, GELU_ERF };
 
+// The standard normal distribution's share below x, within 1e-7 (Abramowitz and Stegun, 26.2.17).
+// It takes fewer registers than `erff`, and does not cancel in the lower tail.
+__device__ inline float normal_share(float x) {
+  const float t = __fdividef(1.f, 1.f + 0.2316419f * fabsf(x));
+  const float series = t * (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+  const float tail = 0.3989422804f * __expf(-0.5f * x * x) * series;
+  return x < 0.f ? tail : 1.f - tail;
+}
+
 __device__ inline float activate(int activation, float x) {
   if (activation == IDENTITY) return x;
   if (activation == RELU) return x < 0.f ? 0.f : x;
-  if (activation == GELU_ERF) return 0.5f * x * (1.f + erff(0.7071067812f * x));
+  if (activation == GELU_ERF) return x * normal_share(x);
   // tanh-GELU is x * sigmoid(2u), so the other kinds share the last step.
   const float t = activation == GELU_TANH ? 1.5957691216f * (x + 0.044715f * x * x * x)
                   : activation == SILU    ? x : 1.702f * x;

@@ -263,26 +263,23 @@ extern "C" __global__ __launch_bounds__(MATH_THREADS + 128, 1) CLUSTER_DIMS void
       const Place place{size_t(out_row) * tile.n + tile.first_row + column,
                         token < tile.tokens ? min(outputs, tile.n - tile.first_row) - column : 0};
       pin(sums);
-      const auto take_step = [&](bool is_first) {
+#pragma unroll 1
+      for (int step = 0; step < steps; step++) {
         const u64 inputs = swizzled_operand(ring.stage() + warp / 4 * INPUT_BYTES / 2);
         const u64 weights = swizzled_operand(ring.stage() + INPUT_BYTES);
         ring.acquire();
-        multiply(sums, boxes, inputs, weights, !is_first);
+        multiply(sums, boxes, inputs, weights, step > 0);
         wgmma_wait<1>();
-        if (!is_first) ring.release_last();
+        if (step > 0) ring.release_last();
         ring.advance();
-      };
-#pragma unroll 1
-      for (int step = 0; step < STORING_STEPS; step++) {
-        take_step(step == 0);
+        if (step >= STORING_STEPS) continue;
 #pragma unroll
         for (int piece = 0; piece < PIECES; piece++)
           if (piece * STORING_STEPS / PIECES == step) results.store(piece);
-      }
 #pragma unroll
-      for (int piece = 0; piece < PIECES && RESIDUAL; piece++) results.load(piece, residual, place);
-#pragma unroll 1
-      for (int step = STORING_STEPS; step < steps; step++) take_step(false);
+        for (int piece = 0; piece < PIECES && RESIDUAL; piece++)
+          if (step == STORING_STEPS - 1) results.load(piece, residual, place);
+      }
       results.to = pick(tile.matrix, out0, out1, out2) + place.start;
       results.columns = place.columns;
 #pragma unroll
