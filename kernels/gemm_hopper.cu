@@ -3,8 +3,8 @@
 // has a warp of its own. Where the tile's sums leave no registers for that, it has a warpgroup that
 // lends its registers to the others, or it multiplies too. A warp starts its copies one after another, and
 // they can outlast a narrow tile's step. So x may have a second warp.
-// Until the inputs are ready it fetches weights, a stage every `pace` cycles: a burst would hold up the
-// last loads of the kernels before.
+// Until the inputs are ready the ring takes only weights, a stage every `pace` cycles: a burst would hold up
+// the last loads of the kernels before.
 // If STAGGERED, each STAGGER_ROWS rows start at another step, which spreads loads over the memory's channels.
 // A step's products are still in flight when the next step starts, if the ring LAGS.
 // The weight maps have boxes of OUTPUTS x DEPTH, and the map of x has one of TOKENS / CLUSTER x DEPTH.

@@ -163,6 +163,7 @@ __device__ inline float4 load_from_split(const float4& own, int split) {
 }
 
 __device__ inline void add_cluster_splits(float* sums, int begin, int end) {
+  // About eight loads go together. Two places of five splits or more would take too many registers.
   constexpr int SPLITS = CLUSTER_SPLITS ? CLUSTER_SPLITS : 1, BATCH = SPLITS < 5 ? ceil_div(8, SPLITS) : 1;
   for (int base = begin * TOKEN_QUADS + threadIdx.x; base < end * TOKEN_QUADS; base += BATCH * THREADS) {
     float4 parts[BATCH][SPLITS];
