@@ -5,16 +5,15 @@
 // (token tiles, row tiles of all matrices, splits of k). When GATED, the upper half of a tile
 // comes from w0 and the lower half from w1, and out0 = activation(upper) * lower.
 //
+// If it LEAVES_PARTS, `partials` gets each token's sums as a row for each split, with the matrices side by side.
+// The first split's have the bias, and there is no other epilogue.
+//
 // With GROUPS, w_i and its bias are stacks of that many, and group g is the group_rows[g] rows of x
 // from group_offsets[g]. The grid is (row tiles, token tiles of all groups), and blocks past the
 // last tile have no tokens. Row i goes to row targets[i] of the output, if there are targets; the
 // tables then have one more group, whose rows get zeros.
 #pragma once
 #include "common.cuh"
-
-#ifndef CLUSTER_DIMS
-#define CLUSTER_DIMS
-#endif
 
 constexpr int DEPTH = 64;  // columns of k in one pipeline stage
 constexpr int OUTPUTS = GATED ? ROWS / 2 : ROWS;
@@ -31,6 +30,7 @@ struct Groups {
 
 struct Tile {
   int matrix, n, first_row, group = 0, first_token, tokens, first_step = 0, steps;
+  int rows_before, all_rows;  // in the matrices before this one, and in all
 
   // Call with whole warps. With GROUPS this waits for the inputs, which hold their tables.
   __device__ Tile(int n0, int n1, int n2, int all_steps, int all_tokens, const Groups& groups) {
@@ -38,6 +38,8 @@ struct Tile {
     const int row_tile = GROUPS ? blockIdx.x : blockIdx.y;
     matrix = GATED ? 0 : (row_tile >= first1) + (row_tile >= first2);
     n = pick(matrix, n0, n1, n2);
+    rows_before = pick(matrix, 0, n0, n0 + n1);
+    all_rows = n0 + n1 + n2;
     first_row = (row_tile - pick(matrix, 0, first1, first2)) * OUTPUTS;
     if constexpr (GROUPS) {
       wait_for_inputs();
@@ -253,6 +255,19 @@ __device__ inline void write_outputs(const float* sums, const Tile& tile, const 
   }
 }
 
+__device__ inline void leave_part(float* sums, const Tile& tile, const bf16* bias, float4* parts) {
+  static_assert(THREADS % TOKEN_QUADS == 0 || !LEAVES_PARTS, "a thread keeps to its columns");
+  const u32 quad = threadIdx.x % TOKEN_QUADS, row = tile.first_row + 4 * quad;
+  if (row >= tile.n) return;
+  float added[4] = {};
+  if (bias && blockIdx.z == 0) load_floats(added, bias + row);
+  for (u32 token = threadIdx.x / TOKEN_QUADS; token < tile.tokens; token += THREADS / TOKEN_QUADS) {
+    const u32 part = (tile.first_token + token) * gridDim.z + blockIdx.z;
+    const float4 sum = quad_at(sums, token * TOKEN_QUADS + quad);
+    parts[(part * tile.all_rows + tile.rows_before + row) / 4] = {sum.x + added[0], sum.y + added[1], sum.z + added[2], sum.w + added[3]};
+  }
+}
+
 // Call with all threads, once they have spilled their fragments.
 __device__ inline void finish_tile(float* sums, const Tile& tile, const Epilogue& epilogue,
                                    float4* partials, u32* counters) {
@@ -262,6 +277,7 @@ __device__ inline void finish_tile(float* sums, const Tile& tile, const Epilogue
   } else {
     __syncthreads();
   }
+  if constexpr (LEAVES_PARTS) return leave_part(sums, tile, epilogue.bias, partials);
   const bool is_split = CLUSTER_SPLITS || (!GROUPS && gridDim.z > 1);
   const int number = blockIdx.y * gridDim.x + blockIdx.x;
   u32 slices = CLUSTER_SPLITS ? 1u << blockIdx.z : 1;

@@ -6,6 +6,7 @@
 // more than one, pair i reads the one that axes[i] names.
 //
 // Each input may be a slice of a wider tensor: its FIRST value, and its HEAD_ and TOKEN_STRIDE.
+// If there are INPUT_PARTS, a token has that many float32 rows of PART_WIDTH, whose sum is the input.
 #pragma once
 #include "kv.cuh"
 
@@ -45,7 +46,7 @@ template <int COUNT, int DIM> struct Heads {
   u32 query_gains[ROUNDS], key_gains[ROUNDS], value_gains[ROUNDS];
   float query_scale = 1.f;
   int numbers[COUNT];
-  const bf16* inputs[COUNT];
+  const u8* inputs[COUNT];
   void *pages[COUNT], *places[COUNT];
 
   // A lane has one pair of dims in each round. Those that do not turn are paired as neighbours.
@@ -90,15 +91,25 @@ template <int COUNT, int DIM> struct Heads {
       const int number = numbers[h] = number_of(h);
       const bool is_key = number < FIRST_VALUE, is_stored = number >= QUERY_HEADS && number < NONE;
       const int kv_head = number - (is_key ? QUERY_HEADS : FIRST_VALUE);
-      inputs[h] = !is_stored ? o.query + QUERY_FIRST + token * QUERY_TOKEN_STRIDE + min(number, QUERY_HEADS - 1) * QUERY_HEAD_STRIDE
-                  : is_key   ? o.keys + KEY_FIRST + token * KEY_TOKEN_STRIDE + kv_head * KEY_HEAD_STRIDE
-                             : o.values + VALUE_FIRST + token * VALUE_TOKEN_STRIDE + kv_head * VALUE_HEAD_STRIDE;
+      const bf16* tensor = !is_stored ? o.query : is_key ? o.keys : o.values;
+      const size_t first = !is_stored ? QUERY_FIRST + token * QUERY_TOKEN_STRIDE + min(number, QUERY_HEADS - 1) * QUERY_HEAD_STRIDE
+                           : is_key   ? KEY_FIRST + token * KEY_TOKEN_STRIDE + kv_head * KEY_HEAD_STRIDE
+                                      : VALUE_FIRST + token * VALUE_TOKEN_STRIDE + kv_head * VALUE_HEAD_STRIDE;
+      inputs[h] = reinterpret_cast<const u8*>(tensor) + first * (INPUT_PARTS ? sizeof(float) : sizeof(bf16));
       u8* page = static_cast<u8*>(is_key ? o.key_pages : o.value_pages) + (size_t(slot) * KV_HEADS + kv_head) * DIM * (FP8 ? 1 : 2);
       pages[h] = is_stored && in_range(slot, o.slot_count) ? page : nullptr;
       places[h] = number < NONE ? place_of(number) : nullptr;
       asm volatile("" : "+l"(inputs[h]), "+l"(pages[h]), "+l"(places[h]));  // worked out here, and not after the wait
       __builtin_assume(__isGlobal(inputs[h]));
     }
+  }
+
+  __device__ float input(int h, int dim) const {
+    if constexpr (INPUT_PARTS == 0) return widen(reinterpret_cast<const bf16*>(inputs[h])[dim]);
+    float sum = -0.f;
+#pragma unroll
+    for (int part = 0; part < INPUT_PARTS; part++) sum += reinterpret_cast<const float*>(inputs[h])[part * PART_WIDTH + dim];
+    return sum;
   }
 
   // Call after the wait. It has no branch, so that the work on all its heads overlaps.
@@ -108,8 +119,8 @@ template <int COUNT, int DIM> struct Heads {
     for (int h = 0; h < COUNT; h++) {
 #pragma unroll
       for (int r = 0; r < ROUNDS; r++) {
-        a[h][r] = widen(inputs[h][low(r)]);
-        b[h][r] = widen(inputs[h][high(r)]);
+        a[h][r] = input(h, low(r));
+        b[h][r] = input(h, high(r));
         if (is_own(r)) squares[h] = fmaf(a[h][r], a[h][r], fmaf(b[h][r], b[h][r], squares[h]));
       }
     }

@@ -1,48 +1,10 @@
-// Hopper's asynchronous units: transaction barriers, the tensor copy engine (TMA) and wgmma.
+// Hopper's asynchronous units: the tensor copy engine (TMA) and wgmma.
 #pragma once
-#include "mma.cuh"
+#include "barriers.cuh"
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
-
-struct Barrier {
-  u64 state;
-
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
-                 :: "r"(shared_address(this)), "r"(arrivals) : "memory");
-  }
-
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
-  }
-
-  // At this barrier's twin in block number `rank` of the cluster.
-  __device__ void arrive_in(u32 rank) {
-    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
-                 "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
-                 :: "r"(shared_address(this)), "r"(rank) : "memory");
-  }
-
-  __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                 :: "r"(shared_address(this)), "r"(bytes) : "memory");
-  }
-
-  // Returns once use number `phase` of the barrier, counted from zero, is complete.
-  __device__ void wait(int phase) {
-    for (u32 done = 0; !done;)
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-                   "  selp.u32 %0, 1, 0, p; }"
-                   : "=r"(done) : "r"(shared_address(this)), "r"(phase & 1) : "memory");
-  }
-};
-
-// Makes this thread's writes to shared memory, new barriers included, visible to TMA and wgmma.
-__device__ inline void publish_barriers() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
 
 __device__ inline void prefetch_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory");
@@ -63,12 +25,6 @@ __device__ inline void load_box_twice(void* to, const TensorMap* map, int row, i
                ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
                :: "r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(done)),
                   "h"(u16(3)) : "memory");
-}
-
-// All threads of the cluster meet, and then see each other's new barriers.
-__device__ inline void sync_cluster() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;"
-               "barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 // A wgmma operand whose rows are 128 swizzled bytes, in groups of eight 1,024 bytes apart.

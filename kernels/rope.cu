@@ -3,7 +3,7 @@
 // which share the angles.
 #include "heads.cuh"
 
-extern "C" __global__ __launch_bounds__(THREADS) void rope(
+extern "C" __global__ __launch_bounds__(THREADS, INPUT_PARTS > 0) void rope(
     const bf16* query, const bf16* keys, const bf16* values, const int* positions,
     const float* frequencies, const int* axes, float factor, float growth, const bf16* query_norm,
     const bf16* key_norm, const bf16* value_norm, float epsilon, float norm_offset, void* key_pages, void* value_pages,

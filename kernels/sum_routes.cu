@@ -1,29 +1,15 @@
-// out[token] = residual[token] + the sum of routing[token, j] * routes[token, j] over the SELECTED
-// j whose id is in [0, EXPERTS), in bf16 rows of WIDTH. The residual is optional, and WEIGHED
-// routes have their weights already. The grid's x
-// strides over tokens, its y covers a row, and a thread takes VECTOR adjacent values.
-#include "common.cuh"
+// out[token] = the sum of a token's routes, which are the parts of parts.cuh. The grid's x strides over
+// tokens, its y covers a row, and a thread takes VECTOR adjacent values.
+#include "parts.cuh"
 
-extern "C" __global__ __launch_bounds__(THREADS) void sum_routes(
-    const bf16* routes, const int* ids, const float* routing, const bf16* residual, bf16* out,
+extern "C" __global__ __launch_bounds__(THREADS, 1) void sum_routes(
+    const void* parts, const int* ids, const float* routing, const bf16* carried, bf16* joined,
     const int* count, int tokens) {
   let_next_kernel_start();
   tokens = live_count(count, tokens);
   wait_for_inputs();
+  const Parts routes{parts, ids, routing, carried};
   const int column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
-  for (size_t token = blockIdx.x; token < tokens && column < WIDTH; token += gridDim.x) {
-    float total[VECTOR] = {};
-    if (residual) load_floats(total, residual + token * WIDTH + column);
-#pragma unroll 8
-    for (int j = 0; j < SELECTED; j++) {
-      const size_t route = token * SELECTED + j;
-      const float given = WEIGHED ? 1.f : routing[route];
-      const float weight = WEIGHED || in_range(ids[route], EXPERTS) ? given : 0.f;
-      float values[VECTOR];  // zeros for an id out of range
-      load_floats(values, routes + route * WIDTH + column);
-#pragma unroll
-      for (int i = 0; i < VECTOR; i++) total[i] += weight * values[i];
-    }
-    store_floats(out + token * WIDTH + column, total);
-  }
+  for (size_t token = blockIdx.x; token < tokens && column < WIDTH; token += gridDim.x)
+    *reinterpret_cast<Packed<VECTOR>*>(joined + token * WIDTH + column) = routes.sum(token, column);
 }

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from html import escape
 from itertools import groupby
 from pathlib import Path
@@ -58,6 +59,11 @@ def dot(data: Data, fold: bool) -> str:
     return "\n".join([*lines, "}\n"])
 
 
+def _drawn(row: Data) -> Data:
+    used = {name: value for name, value in row["arguments"].items() if value != "null"}
+    return row | {"summary": op_summary(row["ops"]), "arguments": used}
+
+
 def _view(data: Data, fold: bool) -> Data:
     """What the page draws of one regime: only the first of each repeat, so that it stays small."""
     rows = folded(data, fold)
@@ -68,8 +74,7 @@ def _view(data: Data, fold: bool) -> Data:
         return bisect_left(shown, first) < bisect_right(shown, last)
 
     return {key: value for key, value in data.items() if key not in left_out} | {
-        "rows": [row | {"summary": op_summary(row["ops"])} for row in rows],
-        "names": {node["index"]: node["name"] for node in data["nodes"]},
+        "rows": list(map(_drawn, rows)),
         "edges": _edges(data, rows),
         "bindings": {
             name: {
@@ -86,7 +91,11 @@ def _view(data: Data, fold: bool) -> Data:
 def html(views: list[Data], first: Data, fold: bool) -> str:
     """The page's policy lets it load nothing and run only its own script."""
     style, script = ((_PAGE / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    names: dict[str, dict[int, str]] = defaultdict(dict)  # a graph's regimes number nodes alike
+    for view in views:
+        names[view["graph"]] |= {node["index"]: node["name"] for node in view["nodes"]}
     content = {
+        "names": names,
         "views": [_view(view, fold) for view in views],
         "first": views.index(first),
         "headings": HEADINGS,

@@ -75,7 +75,7 @@ def planned_nodes(plan: Plan, regime: Regime, values: Values, ordered: bool) -> 
     writers: dict[str, int] = {}
     for index, (slot, launch) in enumerate(zip(plan.nodes, regime.launches, strict=True)):
         if launch:
-            node = _node(plan, index, slot.name, launch.ops, costs[index], values)
+            node = _node(plan, index, slot.name, sorted(launch.own_ops), costs[index], values)
             node |= _launch(launch, values) | {"edge": slot.edge if ordered else None}
             data = (a for a in launch.buffers() if a.buffer not in plan.counters)
             uses = ((a.buffer or "", a.access != "write", a.access != "read") for a in data)

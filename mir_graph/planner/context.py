@@ -14,11 +14,13 @@ from mir_graph.ops.step import BeginStep
 from mir_graph.planner.device import Device
 from mir_graph.planner.launch import Argument, Scalar, read
 from mir_graph.planner.plan_options import PlanOptions
+from mir_graph.planner.product_parts import Parts
 from mir_graph.planner.tuning import ProductTuning
 
 _STRIDING_BLOCKS = 128
 
 OpType = TypeVar("OpType", bound=Op)
+_NO_PARTS = Parts()
 
 
 class Dataflow:
@@ -62,6 +64,9 @@ class Group:
     anchor: int
     fusions: tuple[str, ...] = ()
     hidden: frozenset[str] = frozenset()  # results that never reach memory
+    # A product that leaves its results in parts, and the group whose kernel adds those up.
+    phases: tuple[Group, ...] = ()
+    parts: Parts = _NO_PARTS  # as the second is lowered
 
 
 @dataclass(frozen=True)

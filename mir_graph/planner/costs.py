@@ -42,7 +42,7 @@ def node_costs(plan: Plan, regime: Regime, values: Values) -> dict[int, Cost]:
     stages: dict[tuple[int, ...], dict[int, Launch]] = defaultdict(dict)
     for node, launch in enumerate(regime.launches):
         if launch:
-            stages[launch.ops][node] = launch
+            stages[launch.own_ops][node] = launch
     costs: dict[int, Cost] = {}
     charged: set[int] = set()
     for ops, launches in stages.items():

@@ -29,7 +29,8 @@ def merge(context: Context, groups: dict[int, Group], proposal: Proposal, name: 
         and all(groups[other].anchor > anchor for i in members for other in flow.after[i] - members)
     ):
         fusions = (*(fusion for part in parts for fusion in part.fusions), name)
-        group = Group(tuple(sorted(members)), anchor, fusions, frozenset(hidden))
+        phases = tuple(parts) if proposal.phased else ()
+        group = Group(tuple(sorted(members)), anchor, fusions, frozenset(hidden), phases)
         groups.update(dict.fromkeys(members, group))
 
 

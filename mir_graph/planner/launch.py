@@ -90,6 +90,8 @@ class Launch:
     # `stage` counts them and the reference backend runs the op at stage 0.
     ops: tuple[int, ...] = ()
     stage: int = 0
+    # Where the ops are those of two phases: the places among them of this one's, its anchor first.
+    phase: tuple[int, ...] = ()
     # Of several launches for the same ops, the one runs whose span holds their count of rows.
     rows: tuple[int, int] | None = None
     shared: bool = False  # prepares scratch that several ops read, and computes no op itself
@@ -100,6 +102,10 @@ class Launch:
     streams: bool = False  # a dense matrix, and so can ask L2 for the next one's weights
     scratch: dict[str, int] = field(default_factory=dict)  # bytes, placed in the arena
     counters: dict[str, int] = field(default_factory=dict)  # bytes that start and end as zeros
+
+    @property
+    def own_ops(self) -> tuple[int, ...]:
+        return tuple(self.ops[place] for place in self.phase) or self.ops
 
     @property
     def can_run(self) -> bool:

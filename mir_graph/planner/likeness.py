@@ -1,9 +1,10 @@
 """Layers repeat, so a group that is like an earlier one takes its launches under other names.
 
 A lowering may therefore look beyond its group only at what `_surroundings` describes, and names
-any scratch of its own after the group's anchor. Shared scratch is named after its inputs.
+any scratch of its own after one of the group's ops. Shared scratch is named after its inputs.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -13,6 +14,8 @@ from typing import NamedTuple
 from mir_graph.graph.op import Use
 from mir_graph.planner.context import Dataflow, Group
 from mir_graph.planner.launch import Launch, Pointer
+
+_NUMBER = re.compile(r"\d+")
 
 
 def _numbering() -> dict[Hashable, int]:
@@ -104,8 +107,9 @@ def reusing(
             names = {old: new for old, new in pairs if old != new}
             shared = (a.buffer for launch in launches if launch.shared for a in launch.buffers())
             if names.keys().isdisjoint(shared):
+                ops = dict(zip(map(str, model.group.ops), map(str, group.ops), strict=True))
                 for name in (n for each in launches if not each.shared for n in each.scratch):
-                    names[name] = name.replace(str(model.group.anchor), str(group.anchor), 1)
+                    names[name] = _NUMBER.sub(lambda found: ops[found[0]], name, count=1)
                 return [
                     launch if launch.shared else _renamed(launch, names, group.ops)
                     for launch in launches

@@ -1,10 +1,9 @@
 """Runs the passes: cut regimes, fuse, choose kernels, align the chains, place, order and bind."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 from mir_graph.errors import GraphError
@@ -22,15 +21,13 @@ from mir_graph.planner.launch import AXES, GRID_LIMITS, Launch, Scalar
 from mir_graph.planner.likeness import Outlines, reusing
 from mir_graph.planner.lowering import CHOOSERS
 from mir_graph.planner.lowering.prefetches import with_prefetch
+from mir_graph.planner.lowering.products import leaving_parts
 from mir_graph.planner.plan_options import PlanOptions
-from mir_graph.planner.regime import Node, Regime
+from mir_graph.planner.regime import REGIME_TOPS, ROW_TOPS, Node, Regime, cut_spans
 
 # A node's place in the chain, the same in every regime: (op, 0, number) for an op's own launches,
 # and (op, 1, number) for shared ones that follow it.
 Key = tuple[int, int, int]
-
-REGIME_TOPS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
-_ROW_TOPS = (1, 8, 32, 128)  # some of those
 
 
 def regime_variable(flow: Dataflow) -> str | None:
@@ -41,23 +38,31 @@ def regime_variable(flow: Dataflow) -> str | None:
     return None
 
 
-def cut_spans(low: int, high: int, all_tops: Sequence[int]) -> list[tuple[int, int]]:
-    """Runs of row counts that share their kernels."""
-    tops = [top for top in all_tops if low <= top < high]
-    return list(zip([low, *(top + 1 for top in tops)], [*tops, high], strict=True))
-
-
 def whole_span(low: int, high: int) -> tuple[int, int]:
     """A regime is planned up to its usual top, so that a step's time does not depend on limits."""
     return low, next((top for top in REGIME_TOPS if top >= high), high)
 
 
+def _lower_phases(context: Context, group: Group) -> list[Launch]:
+    product, following = group.phases
+    first, parts = leaving_parts(context, product)
+    second = _lower(context, replace(following, parts=parts))
+    return [
+        launch if launch.shared else replace(launch, phase=tuple(map(group.ops.index, own)))
+        for phase, launches in ((product, first), (following, second))
+        for own in [dict.fromkeys((phase.anchor, *phase.ops))]
+        for launch in launches
+    ]
+
+
 def _lower(context: Context, group: Group) -> list[Launch]:
     """A dense product whose rows the regime leaves open gets a launch for each span of them."""
+    if group.phases:
+        return _lower_phases(context, group)
     op, t = context.flow.ops[group.anchor], context.flow.operands[group.anchor]
     lower, rows = CHOOSERS[op.kind], t.x.rows if isinstance(op, Linear) else 0
     low, high = bounds(rows, context.ranges)
-    spans = cut_spans(low, high, _ROW_TOPS)
+    spans = cut_spans(low, high, ROW_TOPS)
     if len(spans) == 1:
         return lower(context, group)
     launches = []
@@ -71,7 +76,7 @@ def _lower(context: Context, group: Group) -> list[Launch]:
 
 def _number(launch: Launch) -> int:
     """Among its op's nodes."""
-    span = bisect_left(_ROW_TOPS, launch.rows[0]) if launch.rows else 0
+    span = bisect_left(ROW_TOPS, launch.rows[0]) if launch.rows else 0
     return launch.stage + span
 
 
@@ -116,12 +121,15 @@ def _launches(context: Context, group: Group) -> list[Launch]:
 
 def choose_kernels(context: Context, groups: list[Group], outlines: Outlines) -> dict[Key, Launch]:
     flow, launches_of = context.flow, reusing(partial(_launches, context), outlines)
-    position = {index: group.anchor for group in groups for index in group.ops}
+    position = {i: (group.phases or [group])[-1].anchor for group in groups for i in group.ops}
     chain: dict[Key, Launch] = {}
     shared: set[str] = set()
     for group in groups:
         for launch in launches_of(group):
-            if not launch.shared:
+            if launch.phase:  # its node is the one that it has where the phases stand apart
+                anchor = launch.own_ops[0]
+                chain[next(k for i in count() if (k := (anchor, 0, i)) not in chain)] = launch
+            elif not launch.shared:
                 chain[group.anchor, 0, _number(launch)] = launch
             elif shared.isdisjoint(launch.scratch):
                 # As early as its inputs allow, where it holds up the least.

@@ -171,7 +171,8 @@ def _check_references(plan: Plan) -> None:
             scalars = [a.value for a in launch.arguments.values() if isinstance(a, Scalar)]
             if not all(names_in(value) <= variables for value in (*launch.grid, *scalars)):
                 raise GraphError(f"{problem} gives node {node} an unknown step variable")
-            if not all(0 <= op < len(plan.ops) for op in launch.ops):
+            ops, places = range(len(plan.ops)), range(len(launch.ops))
+            if not (all(i in ops for i in launch.ops) and all(i in places for i in launch.phase)):
                 raise GraphError(f"{problem} gives node {node} an unknown op")
         for name, sites in regime.bindings.items():
             for node, target in sites:

@@ -1,9 +1,19 @@
 """The parts of a plan that the passes work out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from mir_graph.planner.launch import Launch
+
+REGIME_TOPS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+ROW_TOPS = (1, 8, 32, 128)  # those for a dense product whose rows the regime leaves open
+
+
+def cut_spans(low: int, high: int, all_tops: Sequence[int]) -> list[tuple[int, int]]:
+    """Runs of row counts that share their kernels."""
+    tops = [top for top in all_tops if low <= top < high]
+    return list(zip([low, *(top + 1 for top in tops)], [*tops, high], strict=True))
 
 
 @dataclass(frozen=True, slots=True)

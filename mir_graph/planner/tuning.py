@@ -65,6 +65,7 @@ class ProductTuning:
     batch_expert_ring_bytes: int = 140 * 1024
     batch_expert_block_bytes: int = 98 * 1024  # the most of that for one block
     batch_sums_bytes: int = 40 * 1024  # on an SM
+    batch_sums_share: float = 0.25
     batch_pace: float = 1.6  # as `ring_pace`
     batch_least_tiles: int = 2  # for a block, before an SM gets a further one
 
@@ -84,6 +85,14 @@ class ProductTuning:
     gemm_wide_from: int = 64  # tokens from which a tile has 128 weight rows
     packed_scale_run_bytes: int = 32  # of one row's scales, copied at once
     group_slack_rows: int = 64  # the mean group up to which a tile has room for twice that
+
+    # A product whose splits or routes the next node adds up.
+    parts_most_tokens: int = 512  # for splits
+    parts_of_routes: int = 1
+    parts_in_heads: int = 1
+    parts_cluster_bytes: int = 1 << 40  # of weights, above which a cluster joins them sooner
+    parts_slice_bytes: int = 32 * 1024  # of a token's parts, for each block that shares them
+    parts_threads: int = 512  # the most in a block
 
     # Many tokens through bf16 weights, with one block on each SM.
     persistent_from: int = 65

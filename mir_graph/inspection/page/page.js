@@ -1,6 +1,6 @@
 "use strict";
 // Names come from checkpoints, so they reach the page only as text nodes.
-const { views, first, headings } = JSON.parse(document.getElementById("data").textContent);
+const { views, names: nodeNames, first, headings } = JSON.parse(document.getElementById("data").textContent);
 const ROW = 28, FLOW_WIDTH = 76, ARENA_WIDTH = 200;
 // What is chosen is kept by name, so that it outlasts a change of view.
 const state = { view: views[first], previous: null, node: null, variable: null, buffer: null };
@@ -39,6 +39,7 @@ const regimeName = (view) =>
     .filter(Boolean).join(", ");
 
 for (const view of views) {
+  view.names = nodeNames[view.graph];
   view.rowOf = new Map(view.rows.flatMap((row) => row.members.map((index) => [view.names[index], row])));
 }
 // A node is named after a result, which in another view may be fused into another node.
@@ -47,7 +48,8 @@ const chosenRow = ({ rowOf, rows }) => state.node === null ? null
 const chosenBuffer = ({ buffers }) => buffers.find((buffer) => buffer.name === state.buffer) ?? null;
 const chosenVariable = ({ bindings }) => (Object.hasOwn(bindings, state.variable) ? state.variable : null);
 const spans = ({ nodes: [from, to] }, index) => from <= index && index <= to;
-const liveNodes = ({ names }, buffer) => Object.keys(names).map(Number).filter((index) => spans(buffer, index));
+const liveNodes = ({ rows }, buffer) =>
+  rows.flatMap((row) => row.members).filter((index) => spans(buffer, index)).sort((a, b) => a - b);
 
 function choose(change) {
   return (event) => {
@@ -290,14 +292,13 @@ function nodeDetails(view, row) {
     "Time": row.time_us && micros(row.time_us),
     "Repeats": row.members.length > 1 && `${row.members.length}; this is the first`,
   };
-  const used = Object.entries(row.arguments).filter(([, value]) => value !== "null");
   return [
     h("h2", {}, row.name), h("p", {}, row.reason),
     ...listing(`SINCE ${regimeName(state.previous ?? view).toUpperCase()}`, Object.fromEntries(
       differences(view, row).map(([what, before, after]) => [what, `${before} → ${after}`]))),
     h("h3", {}, "LAUNCH"),
     table(Object.entries(facts).filter(([, value]) => value)),
-    ...listing("ARGUMENTS", Object.fromEntries(used)),
+    ...listing("ARGUMENTS", row.arguments),
     ...listing("TENSORS", row.tensors, "names"), ...listing("CONSTANTS", row.constants, "names"),
   ];
 }

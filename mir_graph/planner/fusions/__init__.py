@@ -1,6 +1,6 @@
 """The fusions, in the order that they are tried."""
 
-from mir_graph.planner.fusions import around_branches, around_heads, around_products
+from mir_graph.planner.fusions import around_branches, around_heads, around_parts, around_products
 from mir_graph.planner.fusions.proposal import Fusion
 
 # These do not ask how many tokens a regime has, so they are tried once for all.
@@ -25,4 +25,7 @@ FUSIONS: tuple[Fusion, ...] = (
     around_branches.branch_in_projection,
     around_branches.norm_after_add,
     around_branches.norm_of_other_term,
+    # Last, since no other takes a group that has phases.
+    around_parts.parts_in_norm,
+    around_parts.parts_in_heads,
 )

@@ -14,6 +14,7 @@ class Proposal(NamedTuple):
     hidden: list[str]  # tensors that would never reach memory
     repeated: bool = False  # instead, the first op joins the group of each of the others
     kept: tuple[str, ...] = ()  # tensors that the kernel both uses and writes to memory
+    phased: bool = False  # the two groups become the phases of one
 
 
 Fusion = Callable[[Context, Groups], Iterator[Proposal]]

@@ -90,7 +90,7 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
 
     room = device.shared_bytes // per_sm - 1024
     tile_sums = warps * 16 * columns * 4
-    most_sums = min(tuning.batch_sums_bytes // per_sm, room // 4)
+    most_sums = min(tuning.batch_sums_bytes // per_sm, int(room * tuning.batch_sums_share))
     pass_tiles = max(1, min(most_sums // tile_sums, 16 * warps // columns))
     pass_tiles = ceil_div(run, ceil_div(run, pass_tiles))
     ropes = 8 * share if context.member(group, KVScatter) else 1

@@ -9,6 +9,7 @@ from mir_graph.planner.context import Context, Group
 from mir_graph.planner.launch import Argument, Launch, Scalar, kernel, read, real, update, write
 
 _HEADS_PER_WARP, _WARPS = 4, 4
+_PREFIXES = {"query": "QUERY", "keys": "KEY", "values": "VALUE"}
 
 
 def query_and_key(context: Context, group: Group) -> tuple[Rotary, Rotary]:
@@ -37,7 +38,7 @@ def _rotations(context: Context, group: Group) -> tuple[Rotary | None, Rotary | 
 def strided(
     context: Context, group: Group, name: str | None, prefix: str
 ) -> tuple[dict[str, int], Argument]:
-    """Where the heads of `name[tokens, heads, dim]` lie: in it, or in what the group slices."""
+    """Where the heads of `name[tokens, heads, dim]` lie: in it, its parts, or what is sliced."""
     tensors, first, head_stride, token_stride = context.flow.tensors, 0, 0, 0
     if name is not None:
         head_stride = tensors[name].dim(2)
@@ -45,8 +46,20 @@ def strided(
             name, first = cut.x, cut.start
             head_stride = head_stride if cut.heads else tensors[name].dim(2)
         token_stride = tensors[name].width
+        if name in dict((parts := group.parts).outputs):
+            first, token_stride = parts.start_of(name), parts.per_token * parts.width
+            name = parts.rows
     layout = {"FIRST": first, "HEAD_STRIDE": head_stride, "TOKEN_STRIDE": token_stride}
     return {f"{prefix}_{key}": value for key, value in layout.items()}, read(name)
+
+
+def head_inputs(context: Context, group: Group) -> tuple[str | None, str | None, str | None]:
+    """The queries, keys and values, as they are before any norm."""
+    store, (query, key) = context.member(group, KVScatter), _rotations(context, group)
+    unnormed = {norm.out: norm.x for norm in context.members(group, RMSNorm)}
+    names = query.x if query else None, key.x if key else None, store.values if store else None
+    queries, keys, values = (name and unnormed.get(name, name) for name in names)
+    return queries, keys, values
 
 
 def head_operands(context: Context, group: Group) -> tuple[dict[str, int], dict[str, Argument]]:
@@ -55,14 +68,10 @@ def head_operands(context: Context, group: Group) -> tuple[dict[str, int], dict[
     norms = {norm.out: norm for norm in context.members(group, RMSNorm)}
     query_norm, key_norm = (norms.get(rope.x) if rope else None for rope in (query, key))
     value_norm = norms.get(store.values) if store else None
-    first_of_query, first_of_key = query_norm or query, key_norm or key
     constants: dict[str, int] = {}
     arguments: dict[str, Argument] = {}
-    for argument, prefix, name in (
-        ("query", "QUERY", first_of_query.x if first_of_query else None),
-        ("keys", "KEY", first_of_key.x if first_of_key else None),
-        ("values", "VALUE", value_norm.x if value_norm else store.values if store else None),
-    ):
+    inputs = head_inputs(context, group)
+    for (argument, prefix), name in zip(_PREFIXES.items(), inputs, strict=True):
         layout, arguments[argument] = strided(context, group, name, prefix)
         constants |= layout
     arguments |= {
@@ -86,6 +95,8 @@ def head_operands(context: Context, group: Group) -> tuple[dict[str, int], dict[
         "TURNED_PAIRS": tensors[query.frequencies].dim(0) if query else 0,
         "INTERLEAVED": query is not None and query.interleaved,
         "GROWTH_PERIOD": query.growth_period if query and query.growth else 0,
+        "INPUT_PARTS": group.parts.per_token,
+        "PART_WIDTH": group.parts.width,
         "NORM": bool(norms),
         "VALUE_NORM": value_norm is not None,
     }

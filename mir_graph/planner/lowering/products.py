@@ -7,7 +7,7 @@ from mir_graph.ops.experts import Experts
 from mir_graph.ops.grouped import GroupedGemm
 from mir_graph.ops.lookup import Embedding
 from mir_graph.ops.norm import RMSNorm
-from mir_graph.ops.projection import Linear
+from mir_graph.ops.projection import Linear, Projection
 from mir_graph.planner.context import Context, Group
 from mir_graph.planner.launch import Argument, Launch, kernel, read, write
 from mir_graph.planner.lowering import gemv
@@ -18,11 +18,29 @@ from mir_graph.planner.lowering.epilogue import (
     projections,
 )
 from mir_graph.planner.lowering.fp8_inputs import round_to_fp8
-from mir_graph.planner.lowering.gemm import tiled
+from mir_graph.planner.lowering.gemm import parts_of, tiled
 from mir_graph.planner.lowering.gemm_tilings import Groups
 from mir_graph.planner.lowering.gemv_batch import through_columns
 from mir_graph.planner.lowering.product_method import Method, method_for
 from mir_graph.planner.lowering.rowwise import gather, spread
+from mir_graph.planner.product_parts import Parts
+
+
+def leaving_parts(context: Context, group: Group) -> tuple[list[Launch], Parts]:
+    """A dense product that splits K, or one that sums routes, up to where they are added up."""
+    (op, t), p = context.anchor(group, Projection), projections(context, group)
+    outputs = tuple(zip(p.epilogue.outputs, p.sizes, strict=True))
+    parts = Parts(f"@unjoined{group.anchor}", 0, outputs, p.epilogue.residual)
+    if not isinstance(op, Experts):
+        parts = parts._replace(per_token=parts_of(context, p, t.x.rows))
+        return [tiled(context, p, t.x.rows, str(group.anchor), parts=parts)], parts
+    parts = parts._replace(per_token=t.ids.width, experts=t.weight.rows)
+    if method_for(context, op, t) is not Method.BATCH:
+        parts = parts._replace(ids=op.ids, routing=op.routing)
+    scratch = {str(parts.rows): context.most(t.x.rows) * parts.token_bytes}
+    p = p._replace(epilogue=Epilogue(p.epilogue.biases, list(scratch)))
+    *before, product = _each_route(context, group, p)
+    return [*before, replace(product, scratch=scratch)], parts
 
 
 def linear(context: Context, group: Group) -> list[Launch]:
@@ -65,22 +83,19 @@ def _usual_rows(context: Context, total: int, groups: int, most: int) -> int:
 
 def experts(context: Context, group: Group) -> list[Launch]:
     op, t = context.anchor(group, Experts)
-    method = method_for(context, op, t)
-    if method is Method.RING:
+    if method_for(context, op, t) is Method.RING:
         return [gemv.through_rings(context, group)]
-    p = whole = projections(context, group)
-    each = f"@routed{group.anchor}"
-    if op.routing:  # each route's result goes to a row of its own, and a further node sums them
-        p = p._replace(epilogue=Epilogue(p.epilogue.biases, [each]))
-    batched = method is Method.BATCH
-    launches = (
-        [through_columns(context, group, p)] if batched else _sorted_experts(context, group, p)
-    )
     if op.routing is None:
-        return launches
-    size = 2 * context.most(t.x.rows) * t.ids.width * p.sizes[0]
-    launches[-1] = replace(launches[-1], scratch={each: size})
-    return [*launches, _sum(context, t, each, whole.epilogue, weighed=batched)]
+        return _each_route(context, group, projections(context, group))
+    launches, routes = leaving_parts(context, group)
+    return [*launches, _sum(context, t, routes)]
+
+
+def _each_route(context: Context, group: Group, p: Projections) -> list[Launch]:
+    """Each route's result goes to a row of its own."""
+    if method_for(context, *context.anchor(group, Experts)) is Method.BATCH:
+        return [through_columns(context, group, p)]
+    return _sorted_experts(context, group, p)
 
 
 def _sorted_experts(context: Context, group: Group, p: Projections) -> list[Launch]:
@@ -137,24 +152,11 @@ def _sort(context: Context, group: Group, t: Operands) -> Launch:
     )
 
 
-def _sum(context: Context, t: Operands, routes: str, epilogue: Epilogue, weighed: bool) -> Launch:
+def _sum(context: Context, t: Operands, routes: Parts) -> Launch:
     vector, threads, blocks = spread(t.out.width, 128)
     variant = kernel(
-        "sum_routes",
-        THREADS=threads,
-        VECTOR=vector,
-        WIDTH=t.out.width,
-        EXPERTS=t.weight.rows,
-        SELECTED=t.ids.width,
-        WEIGHED=weighed,
+        "sum_routes", THREADS=threads, VECTOR=vector, WIDTH=t.out.width, **routes.constants()
     )
-    arguments: dict[str, Argument] = {
-        "routes": read(routes),
-        "ids": read(None if weighed else t.ids.name),
-        "routing": read(None if weighed else t.routing.name),
-        "residual": read(epilogue.residual),
-        "out": write(epilogue.outputs[0]),
-        **context.count(t.x.rows),
-    }
+    arguments = routes.arguments() | context.count(t.x.rows)
     grid = context.blocks_for(t.x.rows), blocks, 1
     return Launch(variant, grid, (threads, 1, 1), arguments, "sums each token's routes in order")
