@@ -34,8 +34,13 @@ def test_the_time_goes_to_the_node_that_takes_it(backend):
     x = g.input("x", (1, 4096))
     big = ops.linear(ops.add(x, x), g.weight("w", (4096, 4096)), dtype="float32")
     g.output("out", ops.embedding(g.weight("table", (4096, 8)), ops.argmax(big)))
-    nodes = profile(g, backend=backend, seconds=0.2).data["nodes"]
-    assert max(nodes, key=lambda node: node["time_us"])["ops"] == ["linear"]
+    # On a busy machine, one profile's prefixes can run at very different speeds.
+    profiles = [profile(g, backend=backend, seconds=0.2).data["nodes"] for _ in range(3)]
+    times = {
+        nodes[0]["ops"][0]: min(n["time_us"] for n in nodes)
+        for nodes in zip(*profiles, strict=True)
+    }
+    assert max(times, key=times.get) == "linear"
 
 
 def test_an_executor_runs_as_before_after_its_profile(backend):

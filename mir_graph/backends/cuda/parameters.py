@@ -29,6 +29,12 @@ def size_of(argument: Argument) -> int:
     return 8 if isinstance(argument, Pointer) else 128 if isinstance(argument, TensorMap) else 4
 
 
+@lru_cache(maxsize=1024)
+def _packer(count: int) -> Callable[..., None]:
+    """Of a message whose words come by value."""
+    return struct.Struct(f"{_MESSAGE_HEADER.format}{count}i").pack_into
+
+
 @lru_cache(maxsize=8192)
 def _tensor_map(address: int, rows: int, columns: int, box_rows: int, heads: int) -> bytes:
     wide, narrow = cu.cuuint64_t, cu.cuuint32_t
@@ -121,7 +127,7 @@ class Parameters:
 
     def _set_message(self, offset: int, room: int, words: Sequence[int]) -> None:
         if (count := len(words)) <= room:
-            struct.pack_into(f"<Qi{count}i", self._bytes, offset, 0, count, *words)
+            _packer(count)(self._bytes, offset, 0, count, *words)
         else:
             packed = array("i", words)
             pinned = self._staging.put(packed.buffer_info()[0], 4 * count)
