@@ -90,6 +90,15 @@ __device__ inline void multiply_run(Shared& shared, const Operands& o, const Sha
     commit_copies();
     ahead.advance(tile_count);
   };
+  // These reads go first: behind the ring's, they would return only once memory had fallen idle.
+#pragma unroll 1
+  for (u32 i = threadIdx.x; EPILOGUE == ROTARY && i < PAIRS * COLUMNS; i += THREADS) {
+    const int pair = i / COLUMNS, column = i % COLUMNS, token = segment.first_rank + min(column, segment.size - 1);
+    Finisher finisher(share, pair, true);
+    finisher.find_rotation(o.positions + token, o.frequencies, o.factor, o.slots + token);
+    shared.ropes[pair][column] = finisher.rope;
+    if (pair == 0) shared.slots[column] = finisher.slot;
+  }
   // What has to come after the wait must not queue behind a whole ring.
   constexpr int EARLY_STAGES = WAITS_FIRST ? 1 : STAGES;
   const Pace turns{pace};
@@ -108,14 +117,6 @@ __device__ inline void multiply_run(Shared& shared, const Operands& o, const Sha
 #pragma unroll
   for (int n = 0; n < COLUMN_TILES; n++)
     inputs[n] = o.x + size_t(out_row(TokenColumns::token(n)) / (STACKED && !WEIGHED ? SELECTED : 1)) * K;
-#pragma unroll 1
-  for (u32 i = threadIdx.x; EPILOGUE == ROTARY && i < PAIRS * COLUMNS; i += THREADS) {
-    const int pair = i / COLUMNS, column = i % COLUMNS;
-    Finisher finisher(share, pair, true);
-    finisher.find_rotation(o.positions + out_row(column), o.frequencies, o.factor, o.slots + out_row(column));
-    shared.ropes[pair][column] = finisher.rope;
-    if (pair == 0) shared.slots[column] = finisher.slot;
-  }
   if constexpr (!WAITS_FIRST) wait_for_inputs();
   TokenColumns columns, next;
   next.load(inputs, warp);

@@ -49,6 +49,7 @@ class ProductTuning:
     batch_small_tokens: int = 64  # the most, for a small one
     batch_small_bytes: int = 13 << 20  # of its weights, times its passes over them
     batch_dense_columns: int = 16
+    batch_few_tiles: int = 128  # up to which a dense product's runs of tokens are of 8 instead
     batch_expert_routes: float = 8  # the most for each expert, on average
     batch_narrow_routes: float = 1  # the same, up to which a pass takes 4
     batch_wide_routes: float = 4  # and above which it takes 16
@@ -65,7 +66,7 @@ class ProductTuning:
     batch_expert_ring_bytes: int = 140 * 1024
     batch_expert_block_bytes: int = 98 * 1024  # the most of that for one block
     batch_sums_bytes: int = 40 * 1024  # on an SM
-    batch_sums_share: float = 0.25
+    batch_alone_sums_bytes: int = 116 * 1024  # instead, where no other block hides their join
     batch_pace: float = 1.6  # as `ring_pace`
     batch_least_tiles: int = 2  # for a block, before an SM gets a further one
 
@@ -88,14 +89,13 @@ class ProductTuning:
 
     # A product whose splits or routes the next node adds up.
     parts_most_tokens: int = 512  # for splits
-    parts_of_routes: int = 1
-    parts_in_heads: int = 1
+    parts_small_bytes: int = 3 << 20  # in place of `batch_small_bytes`, as no join is waited for
     parts_cluster_bytes: int = 1 << 40  # of weights, above which a cluster joins them sooner
     parts_slice_bytes: int = 32 * 1024  # of a token's parts, for each block that shares them
     parts_threads: int = 512  # the most in a block
 
     # Many tokens through bf16 weights, with one block on each SM.
     persistent_from: int = 65
-    persistent_usual_tokens: int = 2048  # the most that count towards its tiles
+    persistent_usual_tokens: int = 1536  # the most that count towards its tiles
     persistent_fill: float = 0.7  # the share of SMs that those must take
     persistent_tile_cost: int = 48  # of fetching a tile's x, in weight rows

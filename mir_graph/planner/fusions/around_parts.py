@@ -38,25 +38,22 @@ class _Products:
         if context.options.invariant or context.members(group, RMSNorm):
             return False
         if isinstance(op, Experts):
-            return (
-                bool(op.routing)
-                and method_for(context, op, t) is not Method.RING
-                and bool(context.tuning.parts_of_routes)
-            )
+            return bool(op.routing) and method_for(context, op, t) is not Method.RING
         is_plain = all(isinstance(flow.ops[i], Linear | Add) for i in group.ops)
         if not (isinstance(op, Linear) and is_plain and op.scale == 1):
             return False
         shapes = tuple(flow.tensors[each.weight].shape for each in context.members(group, Linear))
-        key = t.x.shape, shapes, op.format(t, t.weight), op.encoding
+        key = t.x.shape, shapes, op.format(t, t.weight), op.encoding, len(flow.readers[op.x])
         if key not in self._split:
             self._split[key] = self._splits_k(group)
-        return self._split[key] and method_for(context, op, t) is Method.TILES
+        return self._split[key]
 
     def _splits_k(self, group: Group) -> bool:
         context = self._context
         op, t = context.anchor(group, Linear)
         return (
             len(cut_spans(*bounds(t.x.rows, context.ranges), ROW_TOPS)) == 1
+            and method_for(context, op, t, in_parts=True) is Method.TILES
             and not op.rounds_x(context.most(t.x.rows))
             and parts_of(context, projections(context, group), t.x.rows) > 1
         )
@@ -101,7 +98,7 @@ def parts_in_heads(context: Context, groups: Groups) -> Iterator[Proposal]:
     """Those of queries, keys and values, in the kernel that rotates and stores them."""
     products = _Products(context)
     for index, store in enumerate(context.flow.ops):
-        if not isinstance(store, KVScatter) or not context.tuning.parts_in_heads:
+        if not isinstance(store, KVScatter):
             continue
         heads = groups[index]
         if not context.members(heads, Rotary) or context.members(heads, Slice):

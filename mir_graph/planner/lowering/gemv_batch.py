@@ -38,6 +38,8 @@ def _columns(context: Context, op: Projection, t: Operands) -> int:
     if isinstance(op, Experts):
         mean = tokens * t.ids.width / t.weight.rows
         most = 4 << ((mean > tuning.batch_narrow_routes) + (mean > tuning.batch_wide_routes))
+    elif ceil_div(t.out.width, 16) * ceil_div(tokens, 8) <= tuning.batch_few_tiles:
+        most = 8
     return next(columns for columns in (2, 4, 8, 16) if columns >= min(tokens, most))
 
 
@@ -88,24 +90,29 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
         )
         width, height = streaming.blocks_of(p, 8 * share), max(1, token_tiles)
 
-    room = device.shared_bytes // per_sm - 1024
-    tile_sums = warps * 16 * columns * 4
-    most_sums = min(tuning.batch_sums_bytes // per_sm, int(room * tuning.batch_sums_share))
-    pass_tiles = max(1, min(most_sums // tile_sums, 16 * warps // columns))
-    pass_tiles = ceil_div(run, ceil_div(run, pass_tiles))
     ropes = 8 * share if context.member(group, KVScatter) else 1
     # Squares, routes, ropes, slots and factors.
     per_column = (warps * (4 + 2) + 8 * ropes + 4 + 4) * columns
     route_count = tokens * t.ids.width if stacked else 1
     counts = 4 * round_up(routes.constants["EXPERTS"] + 1, 32)
     segments = counts + (4 * routes.constants["ROUTED"] + 2) * round_up(route_count, 32) + 32
-    beside = pass_tiles * tile_sums + gains + per_column + segments
+    tables, room = gains + per_column + segments, device.shared_bytes // per_sm - 1024
     ring = (tuning.batch_deep_ring_bytes if deep else tuning.batch_ring_bytes) // per_sm
     if stacked:
         ring = min(tuning.batch_expert_ring_bytes // per_sm, tuning.batch_expert_block_bytes)
-    items = ceil_div(spans, warps) * run
-    stages = max(1, min(items, min(ring, room - beside) // (warps * stage_bytes)))
-    shared_bytes = warps * stages * stage_bytes + beside
+    items, ring_stage = ceil_div(spans, warps) * run, warps * stage_bytes
+    stages = max(1, min(items, ring // ring_stage))
+
+    most_sums = min(tuning.batch_sums_bytes // per_sm, room // 4)
+    if per_sm == 1:  # a pass ends in about 0.8 µs of waiting, so it is worth a deep ring's stage
+        spare = room - tables - ring_stage * (min(stages, 2) if deep else stages)
+        most_sums = max(most_sums, min(tuning.batch_alone_sums_bytes, spare))
+    tile_sums = warps * 16 * columns * 4
+    pass_tiles = max(1, min(most_sums // tile_sums, 16 * warps // columns))
+    pass_tiles = ceil_div(run, ceil_div(run, pass_tiles))
+    beside = pass_tiles * tile_sums + tables
+    stages = max(1, min(stages, (room - beside) // ring_stage))
+    shared_bytes = stages * ring_stage + beside
     variant = kernel(
         "gemv_batch",
         shared_bytes=shared_bytes,

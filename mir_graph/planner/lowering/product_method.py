@@ -23,7 +23,8 @@ class Method(enum.Enum):
     TILES = enum.auto()  # a GEMM
 
 
-def method_for(context: Context, op: Projection, t: Operands) -> Method:
+def method_for(context: Context, op: Projection, t: Operands, in_parts: bool = False) -> Method:
+    """`in_parts` says that the next node could add up its splits of K."""
     tokens, tuning, flow = context.most(t.x.rows), context.tuning, context.flow
     if context.options.invariant or op.rounds_x(tokens):
         return Method.TILES
@@ -52,7 +53,8 @@ def method_for(context: Context, op: Projection, t: Operands) -> Method:
     siblings = flow.readers[op.x][:_MOST_SIBLINGS]
     weights = (flow.operands[i].weight for i in siblings if isinstance(flow.ops[i], Linear))
     read = sum(w.bytes_at({}) for w in weights) * ceil_div(tokens, tuning.batch_dense_columns)
-    is_small = tokens <= tuning.batch_small_tokens and read <= tuning.batch_small_bytes
+    small_bytes = tuning.parts_small_bytes if in_parts else tuning.batch_small_bytes
+    is_small = tokens <= tuning.batch_small_tokens and read <= small_bytes
     one_pass = op.bits is not None and tokens <= tuning.batch_dense_columns
     return Method.BATCH if (is_small or one_pass) and t.x.width <= _SMALL_MAX_K else Method.TILES
 
