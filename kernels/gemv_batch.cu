@@ -77,8 +77,10 @@ __device__ inline u32 fresh_thread_index() {
 }
 
 // The first `tile_count` tiles of `share`, for one segment. A dense product's has adjacent rows of x.
+template <int COLUMN_TILES = ceil_div(COLUMNS, 8)>
 __device__ inline void multiply_run(Shared& shared, const Operands& o, const Share& share, int tile_count,
                                     const Segment& segment, u32 pace = 0) {
+  using Columns = TokenColumns<COLUMN_TILES>;
   const int warp = uniform_warp<THREADS>(), lane = threadIdx.x % 32;
   const bool has_matrix = !STACKED || segment.expert < EXPERTS;
   PairTiles tiles(share, o.matrices[0], o.matrices[1], o.matrices[2]);
@@ -116,9 +118,9 @@ __device__ inline void multiply_run(Shared& shared, const Operands& o, const Sha
   const bf16* inputs[COLUMN_TILES];
 #pragma unroll
   for (int n = 0; n < COLUMN_TILES; n++)
-    inputs[n] = o.x + size_t(out_row(TokenColumns::token(n)) / (STACKED && !WEIGHED ? SELECTED : 1)) * K;
+    inputs[n] = o.x + size_t(out_row(Columns::token(n)) / (STACKED && !WEIGHED ? SELECTED : 1)) * K;
   if constexpr (!WAITS_FIRST) wait_for_inputs();
-  TokenColumns columns, next;
+  Columns columns, next;
   next.load(inputs, warp);
 #pragma unroll 1
   for (int stage = EARLY_STAGES; stage < STAGES; stage++) fetch();
@@ -135,7 +137,7 @@ __device__ inline void multiply_run(Shared& shared, const Operands& o, const Sha
       const auto squares = columns.apply_norm(shared.gains[span]);
 #pragma unroll
       for (int n = 0; n < COLUMN_TILES; n++) {
-        float& kept = reinterpret_cast<float*>(shared.squares[warp])[TokenColumns::token(n)];
+        float& kept = reinterpret_cast<float*>(shared.squares[warp])[Columns::token(n)];
         if (is_first_pass && lane % 4 == 0 && lane / 4 < COLUMNS) kept = span == warp ? squares.at[n] : kept + squares.at[n];
       }
     }
@@ -235,6 +237,27 @@ __device__ inline void multiply_run(Shared& shared, const Operands& o, const Sha
   }
 }
 
+// This block's tiles of one kind of segment. Blocks get equal shares of the work. The narrow segments'
+// comes first, and a tile of the others counts for WIDE_COST eighths of theirs.
+template <bool NARROW> __device__ inline void multiply_segments(Shared& shared, const Operands& o) {
+  constexpr u32 NARROW_WORK = 8, WIDE_WORK = NARROWS ? WIDE_COST : 1;
+  const RouteSegments& segments = shared.segments;
+  const u32 narrow = segments.count<true>() * ALL_SHARES * NARROW_WORK;
+  const u32 work = narrow + segments.count<false>() * ALL_SHARES * WIDE_WORK;
+  const auto tiles_before = [&](u32 block) {
+    const u32 before = block * (work / gridDim.x) + block * (work % gridDim.x) / gridDim.x;
+    return NARROW ? min(before, narrow) / NARROW_WORK : (max(before, narrow) - narrow) / WIDE_WORK;
+  };
+  const u32 end = tiles_before(blockIdx.x + 1);
+#pragma unroll 1
+  for (u32 tile = tiles_before(blockIdx.x); tile < end;) {
+    const Share share(tile % ALL_SHARES);
+    const int tile_count = min(end - tile, share.tiles_left());
+    multiply_run<NARROW ? 1 : ceil_div(COLUMNS, 8)>(shared, o, share, tile_count, segments.find<NARROW>(tile / ALL_SHARES));
+    tile += tile_count;
+  }
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_batch(
     const bf16* x, const u8* w0, const u8* w1, const u8* w2,
     const u8* scales0, const u8* scales1, const u8* scales2,
@@ -268,17 +291,8 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_batch(
       let_next_kernel_start();
     }
     shared.segments.fill(ids, {logits, logit_bias, choice_bias, expert_scales, routing_scale}, tokens);
-    const u32 all_tiles = shared.segments.count() * ALL_SHARES;
-    const u32 each = all_tiles / gridDim.x, more = all_tiles % gridDim.x;
-    const u32 begin = blockIdx.x * each + blockIdx.x * more / gridDim.x;
-    const u32 end = (blockIdx.x + 1) * each + (blockIdx.x + 1) * more / gridDim.x;
-#pragma unroll 1
-    for (u32 tile = begin; tile < end;) {
-      const Share share(tile % ALL_SHARES);
-      const int tile_count = min(end - tile, share.tiles_left());
-      multiply_run(shared, operands, share, tile_count, shared.segments.find(tile / ALL_SHARES));
-      tile += tile_count;
-    }
+    if constexpr (NARROWS) multiply_segments<true>(shared, operands);
+    multiply_segments<false>(shared, operands);
   } else if (const int first = blockIdx.y * COLUMNS; first < tokens) {
     const Share share(blockIdx.x);
     multiply_run(shared, operands, share, min(TILES, share.tiles_left()), {0, first, min(COLUMNS, tokens - first)}, pace);

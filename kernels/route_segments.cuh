@@ -1,10 +1,13 @@
 // Groups a step's routes by expert within one block, with no sort. A segment is up to COLUMNS routes
 // to one expert, and all blocks number the segments alike. Ids out of range count as one more expert.
+// With more than eight COLUMNS, a segment of up to eight routes is NARROW, and those are numbered apart.
 #pragma once
 #include "route.cuh"
 
 constexpr int MOST_ROUTES = STACKED ? MOST_TOKENS * SELECTED : 1;
 constexpr int LANE_EXPERTS = ceil_div(EXPERTS + 1, 32);
+
+constexpr bool NARROWS = COLUMNS > 8;
 
 struct Segment {
   int expert, first_rank, size;  // its routes are those to the expert from number `first_rank` on
@@ -47,25 +50,34 @@ struct RouteSegments {
     __syncthreads();
   }
 
+  // Of an expert with so many routes. Only its last can be narrow.
+  template <bool NARROW> __device__ static int segments_of(u32 routes) {
+    if constexpr (NARROW) return (routes - 1) % COLUMNS < 8;
+    return (routes + COLUMNS - 1 - 8 * NARROWS) / COLUMNS;
+  }
+
   // Call the rest with whole warps. Each lane looks after a run of experts.
-  __device__ int own_segments() const {
+  template <bool NARROW> __device__ int own_segments() const {
     int own = 0;
 #pragma unroll
-    for (int i = 0; i < LANE_EXPERTS; i++) own += (u32(counts[threadIdx.x % 32 * LANE_EXPERTS + i]) + COLUMNS - 1) / COLUMNS;
+    for (int i = 0; i < LANE_EXPERTS; i++) own += segments_of<NARROW>(counts[threadIdx.x % 32 * LANE_EXPERTS + i]);
     return own;
   }
 
-  __device__ int count() const { return __reduce_add_sync(ALL_LANES, own_segments()); }
+  template <bool NARROW> __device__ int count() const {
+    return NARROW && !NARROWS ? 0 : __reduce_add_sync(ALL_LANES, own_segments<NARROW>());
+  }
 
-  __device__ Segment find(int number) const {
-    const int own = own_segments();
+  template <bool NARROW> __device__ Segment find(int number) const {
+    const int own = own_segments<NARROW>();
     int left = number - (warp_prefix(own) - own);
     u32 found = 0;  // the three fields, in 11, 11 and 10 bits
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; i++) {
-      const int expert = threadIdx.x % 32 * LANE_EXPERTS + i, routes = counts[expert], first = left * COLUMNS;
-      if (first >= 0 && first < routes) found = (expert << 21) | (first << 10) | min(COLUMNS, routes - first);
-      left -= (u32(routes) + COLUMNS - 1) / COLUMNS;
+      const int expert = threadIdx.x % 32 * LANE_EXPERTS + i, routes = counts[expert];
+      const int segments = segments_of<NARROW>(routes), first = (NARROW ? u32(routes) / COLUMNS : left) * COLUMNS;
+      if (in_range(left, segments)) found = (expert << 21) | (first << 10) | min(COLUMNS, routes - first);
+      left -= segments;
     }
     found = __reduce_or_sync(ALL_LANES, found);
     return {int(found >> 21), int(found >> 10 & 0x7ff), int(found & 0x3ff)};

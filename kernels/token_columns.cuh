@@ -5,7 +5,7 @@
 #pragma once
 #include "warp_tile.cuh"
 
-constexpr int COLUMN_TILES = ceil_div(COLUMNS, 8), CHUNKS = SPAN / 32;
+constexpr int CHUNKS = SPAN / 32;
 constexpr int OWN_CHUNKS = COLUMNS < 8 ? COLUMNS : CHUNKS;  // in one column
 static_assert(COLUMNS == 2 || COLUMNS == 4 || COLUMNS % 8 == 0, "whole folds or whole tiles");
 
@@ -18,7 +18,8 @@ struct SplitFloat {
   }
 };
 
-struct TokenColumns {
+// For the first COLUMN_TILES eights of the columns.
+template <int COLUMN_TILES> struct TokenColumns {
   static constexpr int PARTS = GROUP == 32 ? 2 : 1;  // the groups that two chunks lie in
   u32 pairs[COLUMN_TILES][OWN_CHUNKS][4];
   float totals[COLUMN_TILES][PARTS];  // of chunks 2t and 2t + 1

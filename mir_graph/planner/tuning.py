@@ -53,6 +53,7 @@ class ProductTuning:
     batch_expert_routes: float = 8  # the most for each expert, on average
     batch_narrow_routes: float = 1  # the same, up to which a pass takes 4
     batch_wide_routes: float = 4  # and above which it takes 16
+    batch_wide_cost: int = 9  # of a tile for over 8 routes, in eighths of one for fewer
     batch_fused_tokens: int = 8  # up to which every block works out the norm for itself
     batch_routed_tokens: int = 2  # and the routes
     batch_rotated_tokens: int = 8  # up to which a product ends with RoPE and the KV store

@@ -72,3 +72,27 @@ def test_an_expert_that_every_route_takes(backend, tokens):
     with executor(case.graph, backend, case.data) as runner:
         runner.launch()
         assert_close(runner.read("out"), expected, 1)
+
+
+@pytest.mark.parametrize("form", ["bf16", "mxfp4"])
+@pytest.mark.parametrize(
+    "counts",
+    [(8, 8, 1, 7), (9, 16, 32), (0, 1, 8, 9, 16, 17, 24, 25), (41,)],
+    ids=["narrow", "wide", "both", "one"],
+)
+def test_experts_with_routes_on_either_side_of_eight(backend, form, counts):
+    """The rest of the routes go to no expert."""
+    case, x = Case(), normal(0, 50, 320)
+    matrix, values = case.matrix("w", (16, 1096, 320), form)
+    chosen = np.repeat(np.arange(len(counts)), counts)
+    ids = np.random.default_rng(0).permutation(np.r_[chosen, [-1] * (100 - len(chosen))])
+    ids = ids.astype(int).reshape(50, 2)
+    pair = ops.expert_pair(case.input("x", x), case.input("ids", ids, "int32"), matrix, matrix)
+    case.graph.output("out", pair[1])
+    (launch,) = mg.plan(case.graph, device="h100").regimes[0].launches
+    assert dict(launch.kernel.constants)["COLUMNS"] == 16
+    expected = np.einsum("tkoi,ti->tko", values[ids], x) * (ids >= 0)[..., None]
+    with executor(case.graph, backend, case.data) as runner:
+        poison(runner)
+        runner.launch()
+        assert_close(runner.read("out"), expected, 1)

@@ -123,6 +123,7 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
         PASS_TILES=pass_tiles,
         STAGES=stages,
         COLUMNS=columns,
+        WIDE_COST=tuning.batch_wide_cost,
         PREFETCHES=prefetches,
         HOLDS_ADDRESSES=items > stages
         and (columns * (1 + prefetches) <= 8 or warps * per_sm <= 12),
