@@ -6,7 +6,7 @@
 // segments of route_segments.cuh are dealt out evenly to the blocks, so each distinct expert is read
 // once. Each route has a row of the output. If WEIGHED it also has a row of x, and its result takes the
 // route's weight. If ROUTED, every block works the routes out from the router's logits. SETTLED routes
-// are read before the wait, as in gemv_ring.
+// are read before the wait, as in gemv_ring. Until others come, a block makes up to so many `guesses`.
 #include "gemv_tiles.cuh"
 #include "route_segments.cuh"
 #include "token_columns.cuh"
@@ -27,6 +27,7 @@ struct Shared {
   float factors[COLUMNS];  // of each column's results
   u16 routes[WARPS][COLUMNS];
   RouteSegments segments;
+  Guesses guesses;
 };
 static_assert(SHARED_BYTES >= sizeof(Shared), "the planner sizes shared memory");
 
@@ -238,9 +239,9 @@ __device__ inline void multiply_run(Shared& shared, const Operands& o, const Sha
 }
 
 // This block's tiles of one kind of segment. Blocks get equal shares of the work. The narrow segments'
-// comes first, and a tile of the others counts for WIDE_COST eighths of theirs.
+// comes first. A tile of the others takes a quarter longer, or an eighth where unpacking is most of it.
 template <bool NARROW> __device__ inline void multiply_segments(Shared& shared, const Operands& o) {
-  constexpr u32 NARROW_WORK = 8, WIDE_WORK = NARROWS ? WIDE_COST : 1;
+  constexpr u32 NARROW_WORK = 8, WIDE_WORK = !NARROWS ? 1 : FP4 ? 9 : 10;
   const RouteSegments& segments = shared.segments;
   const u32 narrow = segments.count<true>() * ALL_SHARES * NARROW_WORK;
   const u32 work = narrow + segments.count<false>() * ALL_SHARES * WIDE_WORK;
@@ -267,7 +268,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_batch(
     const int* positions, const float* frequencies, float factor,
     const int* slots, int slot_count, float key_scale, float value_scale,
     const float* logits, const bf16* logit_bias, const float* choice_bias, const float* expert_scales, float routing_scale,
-    const int* ids, const float* routing, const int* count, int tokens, int pace,
+    const int* ids, const float* routing, const int* count, int tokens, int pace, int guesses,
     const u8* next_w, const u8* next_scales, const u8* next_mins, int code_share, int scale_share) {
   if constexpr (!WAITS_FIRST) let_next_kernel_start();
   extern __shared__ __align__(16) u8 dynamic[];
@@ -285,9 +286,10 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void gemv_batch(
   tokens = live_count(count, tokens);
 
   if constexpr (STACKED) {
+    if (threadIdx.x == 0) shared.guesses.are_over = 0;
     shared.segments.clear();
     if constexpr (WAITS_FIRST) {
-      wait_for_inputs();
+      shared.guesses.ask_and_wait(operands.matrices[0], operands.matrices[1], guesses, pace);
       let_next_kernel_start();
     }
     shared.segments.fill(ids, {logits, logit_bias, choice_bias, expert_scales, routing_scale}, tokens);

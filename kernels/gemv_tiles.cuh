@@ -62,3 +62,28 @@ struct NextWeights {
 #endif
   }
 };
+
+// Memory would also idle while routes are worked out, and a batch will want many of the experts. So until
+// its inputs come, a block asks L2 for the start of its even share of all their codes, a piece every `pace` cycles.
+struct Guesses {
+  static constexpr u32 PIECE_BYTES = 4096, ALL_PIECES = size_t(EXPERTS) * N0 * CODE_ROW_BYTES / PIECE_BYTES;
+  u32 are_over;
+
+  // Call with all threads, once they can see that `are_over` is zero. It waits for the inputs.
+  __device__ void ask_and_wait(const Matrix& first, const Matrix& second, u32 count, u32 pace) {
+#if __CUDA_ARCH__ >= 900
+    constexpr u32 MATRICES = EPILOGUE == GATED ? 2 : 1;
+    const size_t start = size_t(ALL_PIECES) * blockIdx.x / gridDim.x;
+    if (THREADS == 32 || threadIdx.x != THREADS - 32) count = 0;  // another warp must be free to wait
+    for (u32 i = 0, due = clock(); i < count && start + i / MATRICES < ALL_PIECES; i++, due += pace) {
+      while (!atomicOr(&are_over, 0) && int(u32(clock()) - due) < 0) __nanosleep(40);
+      if (atomicOr(&are_over, 0)) break;
+      const u8* piece = (i % MATRICES ? second.codes : first.codes) + (start + i / MATRICES) * PIECE_BYTES;
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(piece), "n"(PIECE_BYTES));
+    }
+    __syncwarp();
+#endif
+    wait_for_inputs();
+    if (threadIdx.x == 0) atomicOr(&are_over, 1);
+  }
+};

@@ -41,6 +41,10 @@ class ProductTuning:
 
     prefetch_bytes: int = 6 << 20  # of the next product's weights, which a streamed one asks L2 for
 
+    guess_bytes: int = 24 << 20  # of experts, which L2 is asked for before the routes are known
+    guess_pace: float = 1.2  # as `gemv_pace`
+    guess_routes: float = 0.5  # for each expert, from which that is done
+
     # A few tokens, in the columns of `mma`.
     batch_from: int = 2
     batch_experts_from: int = 2
@@ -53,7 +57,6 @@ class ProductTuning:
     batch_expert_routes: float = 8  # the most for each expert, on average
     batch_narrow_routes: float = 1  # the same, up to which a pass takes 4
     batch_wide_routes: float = 4  # and above which it takes 16
-    batch_wide_cost: int = 9  # of a tile for over 8 routes, in eighths of one for fewer
     batch_fused_tokens: int = 8  # up to which every block works out the norm for itself
     batch_routed_tokens: int = 2  # and the routes
     batch_rotated_tokens: int = 8  # up to which a product ends with RoPE and the KV store
@@ -69,6 +72,7 @@ class ProductTuning:
     batch_sums_bytes: int = 40 * 1024  # on an SM
     batch_alone_sums_bytes: int = 116 * 1024  # instead, where no other block hides their join
     batch_pace: float = 1.6  # as `ring_pace`
+    batch_deep_pace: float = 1.2
     batch_least_tiles: int = 2  # for a block, before an SM gets a further one
 
     gemm_ring_bytes: int = 110 * 1024  # of a memory-bound tile; two blocks fit an SM

@@ -10,10 +10,10 @@ from mir_graph.ops.experts import Experts
 from mir_graph.ops.kv import KVScatter
 from mir_graph.ops.projection import Projection
 from mir_graph.planner.context import Context, Group
-from mir_graph.planner.launch import Launch, kernel, read
+from mir_graph.planner.launch import Launch, Scalar, kernel, read
 from mir_graph.planner.lowering import streaming
 from mir_graph.planner.lowering.epilogue import Projections
-from mir_graph.planner.lowering.prefetches import NO_PREFETCH, pace_of
+from mir_graph.planner.lowering.prefetches import NO_PREFETCH, guesses_of, pace_of
 from mir_graph.planner.lowering.warp_tiles import (
     SPAN,
     matrix_arguments,
@@ -123,7 +123,6 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
         PASS_TILES=pass_tiles,
         STAGES=stages,
         COLUMNS=columns,
-        WIDE_COST=tuning.batch_wide_cost,
         PREFETCHES=prefetches,
         HOLDS_ADDRESSES=items > stages
         and (columns * (1 + prefetches) <= 8 or warps * per_sm <= 12),
@@ -133,6 +132,10 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
         **epilogue.constants,
         **routes.constants,
     )
+    pace = tuning.batch_deep_pace if deep else tuning.batch_pace
+    early = {"pace": pace_of(context, width * stage_bytes, pace), "guesses": Scalar(0)}
+    if stacked and route_count >= t.weight.rows * tuning.guess_routes:
+        early = guesses_of(context, width)
     arguments = {
         "x": read(streaming.input_of(context, group, p)),
         **matrix_arguments(p.ops),
@@ -140,7 +143,7 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
         **streaming.rotation_arguments(context, group),
         **routes.arguments,
         **context.count(t.x.rows),
-        "pace": pace_of(context, width * stage_bytes, tuning.batch_pace),
+        **early,
         **NO_PREFETCH,
     }
     served = "routes to one expert" if isinstance(op, Experts) else "tokens"

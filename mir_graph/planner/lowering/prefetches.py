@@ -8,6 +8,7 @@ from mir_graph.planner.launch import Argument, Launch, Pointer, Scalar, read
 _PARTS = "w", "scales", "mins"
 _SHARES = "code_share", "scale_share"
 _MOST_SHARERS = 128  # blocks
+_GUESS_BYTES = 4096  # in one piece
 _CLOCK_HERTZ = 1.75e9
 NO_PREFETCH: dict[str, Argument] = {
     **{f"next_{part}": read(None) for part in _PARTS},
@@ -19,6 +20,15 @@ def pace_of(context: Context, size: int, share: float) -> Scalar:
     """The cycles in which so many bytes arrive at that share of the bandwidth."""
     device = context.device
     return Scalar(int(size / (share * device.bandwidth) * _CLOCK_HERTZ) * device.programmatic_edges)
+
+
+def guesses_of(context: Context, blocks: int) -> dict[str, Scalar]:
+    """How each of so many blocks asks L2 for experts, while it waits for the routes."""
+    size, tuning = blocks * _GUESS_BYTES, context.tuning
+    return {
+        "pace": pace_of(context, size, tuning.guess_pace),
+        "guesses": Scalar(tuning.guess_bytes // size),
+    }
 
 
 def with_prefetch(
