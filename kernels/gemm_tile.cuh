@@ -261,7 +261,7 @@ __device__ inline void leave_part(float* sums, const Tile& tile, const bf16* bia
   if (row >= tile.n) return;
   float added[4] = {};
   if (bias && blockIdx.z == 0) load_floats(added, bias + row);
-  for (u32 token = threadIdx.x / TOKEN_QUADS; token < tile.tokens; token += THREADS / TOKEN_QUADS) {
+  for (int token = threadIdx.x / TOKEN_QUADS; token < tile.tokens; token += THREADS / TOKEN_QUADS) {
     const u32 part = (tile.first_token + token) * gridDim.z + blockIdx.z;
     const float4 sum = quad_at(sums, token * TOKEN_QUADS + quad);
     parts[(part * tile.all_rows + tile.rows_before + row) / 4] = {sum.x + added[0], sum.y + added[1], sum.z + added[2], sum.w + added[3]};
