@@ -41,7 +41,7 @@ class ProductTuning:
 
     prefetch_bytes: int = 6 << 20  # of the next product's weights, which a streamed one asks L2 for
 
-    guess_bytes: int = 24 << 20  # of experts, which L2 is asked for before the routes are known
+    guess_bytes: int = 36 << 20  # of experts, which L2 is asked for before the routes are known
     guess_pace: float = 1.2  # as `gemv_pace`
     guess_routes: float = 0.5  # for each expert, from which that is done
 
@@ -95,7 +95,7 @@ class ProductTuning:
     # A product whose splits or routes the next node adds up.
     parts_most_tokens: int = 512  # for splits
     parts_small_bytes: int = 3 << 20  # in place of `batch_small_bytes`, as no join is waited for
-    parts_cluster_bytes: int = 1 << 40  # of weights, above which a cluster joins them sooner
+    parts_large_bytes: int = 30 << 20  # of weights, above which splits fill `gemm_blocks_per_sm`
     parts_slice_bytes: int = 32 * 1024  # of a token's parts, for each block that shares them
     parts_threads: int = 512  # the most in a block
 

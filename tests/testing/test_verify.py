@@ -133,7 +133,7 @@ def test_a_wrong_kernel_is_named_on_the_reference_backend(monkeypatch):
 
 def test_a_wrong_kernel_is_named_on_the_gpu(gpu_backend):
     def with_gelu(launch):
-        constants = tuple((dict(launch.kernel.constants) | {"ACTIVATION": 1}).items())
+        constants = tuple((dict(launch.kernel.constants) | {"ACTIVATION": 2}).items())
         return replace(launch, kernel=replace(launch.kernel, constants=constants))
 
     plan = mg.plan(block())

@@ -33,9 +33,7 @@ def parts_of(context: Context, p: Projections, rows: int | Expr) -> int:
         return 1
     if gemm_persistent.suits(context, p, rows, None):
         return 1
-    tiling = tiling_for(context, p, most, None, None)
-    if tiling.joins_in_cluster and 2 * p.k * sum(p.sizes) > context.tuning.parts_cluster_bytes:
-        return 1
+    tiling = tiling_for(context, p, most, None, None, in_parts=True)
     return context.most(_splits(context, p, most, tiling))
 
 
@@ -54,7 +52,7 @@ def tiled(
     """
     if gemm_persistent.suits(context, p, rows, groups):
         return gemm_persistent.tile_after_tile(context, p, rows, groups)
-    tiling = tiling_for(context, p, context.most(rows), groups, token_scales)
+    tiling = tiling_for(context, p, context.most(rows), groups, token_scales, parts is not None)
     tokens, row_tiles = tiling.tokens, row_tiles_of(p, tiling.rows)
     token_tiles = ceil_div(rows, tokens)
     blocks = int(context.device.multiprocessors * tiling.blocks_per_sm)

@@ -118,6 +118,7 @@ def _hopper_tiling(
     most: int,
     grouped: bool,
     token_scales: str | None,
+    in_parts: bool,
 ) -> Tiling:
     """With `token_scales`, x and the weights are FP8, whose pairs are copied as bf16 is."""
     tuning, sms = context.tuning, context.device.multiprocessors
@@ -126,6 +127,8 @@ def _hopper_tiling(
         k, rows = k // 2, min(rows, 128)
     is_narrow, is_widest = tokens < 128, tokens == TOKEN_TILES[-1]
     per_sm = tuning.gemm_cluster_blocks_per_sm if is_narrow else 1
+    if is_narrow and in_parts and 2 * k * sum(p.sizes) > tuning.parts_large_bytes:
+        per_sm = tuning.gemm_blocks_per_sm
     splits = 1 if grouped else splits_of(context, p, rows, per_sm)
     paired = is_widest and most >= tuning.gemm_pairs_from and _pairs_up(context, p, rows, splits)
     blocks = min(row_tiles_of(p, rows) * splits, (1 + is_narrow) * sms)  # that run at once
@@ -216,7 +219,12 @@ def _packed_tiling(context: Context, p: Projections, tokens: int, sources: str |
 
 
 def tiling_for(
-    context: Context, p: Projections, most: int, groups: Groups | None, token_scales: str | None
+    context: Context,
+    p: Projections,
+    most: int,
+    groups: Groups | None,
+    token_scales: str | None,
+    in_parts: bool,
 ) -> Tiling:
     """For an input of at most so many rows."""
     hopper = context.device.wgmma and p.k % 8 == 0
@@ -228,7 +236,7 @@ def tiling_for(
     if p.format.packed and not token_scales:
         return _packed_tiling(context, p, tokens, groups.sources if groups else None)
     if hopper:
-        return _hopper_tiling(context, p, tokens, most, groups is not None, token_scales)
+        return _hopper_tiling(context, p, tokens, most, groups is not None, token_scales, in_parts)
     return _portable_tiling(
         context, p, tokens, _bf16_rows(context, p, tokens, ceil_div(most, tokens))
     )

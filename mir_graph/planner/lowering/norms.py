@@ -26,8 +26,11 @@ class Branch(NamedTuple):
 
 
 def branch_of(context: Context, group: Group) -> Branch | None:
+    """Where both terms of the add are normed, the branch is the group's anchor."""
+    anchor = context.flow.ops[group.anchor]
+    norms = sorted(context.members(group, RMSNorm), key=lambda norm: norm is not anchor)
     for add in context.members(group, Add):
-        for norm in context.members(group, RMSNorm):
+        for norm in norms:
             if norm.out in (add.a, add.b):
                 stream = add.b if add.a == norm.out else add.a
                 if scaling := context.member(group, Multiply):
@@ -68,6 +71,7 @@ def rms_norm(context: Context, group: Group) -> list[Launch]:
     scalar = branch.scalar if branch else None
     width = math.prod(t.weight.shape)
     most, parts = context.most(t.out.rows), group.parts
+    assert not parts.rows or op.x in dict(parts.outputs), "the parts are those of its input"
     vector, threads, slices = _shape(context, width, most, parts)
     arguments: dict[str, Argument] = {
         "x": read(None if parts.rows else op.x),
