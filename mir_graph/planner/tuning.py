@@ -101,6 +101,7 @@ class ProductTuning:
 
     # Many tokens through bf16 weights, with one block on each SM.
     persistent_from: int = 65
+    persistent_least_columns: int = 1024  # of a dense product; shorter tiles gain nothing
     persistent_usual_tokens: int = 1536  # the most that count towards its tiles
     persistent_fill: float = 0.7  # the share of SMs that those must take
     persistent_tile_cost: int = 48  # of fetching a tile's x, in weight rows

@@ -23,7 +23,7 @@ def tower(dims):
     x = ops.merge_rows(ops.rope(x, g.input("at", (8, 3), "int32"), speeds, axes=axes), 4)
     gain = g.weight("gain", (4608,))
     x = ops.gelu(ops.gelu(ops.layer_norm(x, gain, gain)), form="tanh")
-    wide, fc1 = g.input("wide", (4096, 768)), g.weight("fc1", (3072, 768))
+    wide, fc1 = g.input("wide", (4096, 1152)), g.weight("fc1", (3072, 1152))
     g.output("erf", ops.gelu(ops.linear(wide, fc1, g.weight("bias", (3072,)))))
     bound = g.weight("bound", (1,))
     g.output("pooled", ops.pool_rows(ops.clamp(x, bound, bound), 2, bias=gain))

@@ -145,3 +145,17 @@ def test_a_product_whose_rows_the_regime_leaves_open_keeps_a_kernel_for_each_spa
         g.output(f"out_{name}", ops.rms_norm(product, g.weight(f"gain_{name}", (4096,))))
     assert len(joining_norms(g)) == 1
     assert "gemv" in kernels_of(mg.plan(g, device="h100"), -1)
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_two_normed_branches_of_which_one_is_in_parts(backend, first):
+    case, x, other = Case(), normal(0, 40, K), normal(1, 40, 1024)
+    matrix, values = case.matrix("w", (1024, K), "bf16")
+    (weight, a), (second, b) = gains(case, "first", 1024), gains(case, "second", 1024)
+    normed = ops.rms_norm(case.input("other", other), second)
+    branch = ops.rms_norm(ops.linear(case.input("x", x), matrix), weight)
+    case.graph.output("out", ops.add(branch, normed) if first else ops.add(normed, branch))
+    assert len(joining_norms(case.graph)) == 1
+    with executor(case.graph, backend, case.data) as runner:
+        runner.launch()
+        assert_close(runner.read("out"), rms_norm(x @ values.T, a) + rms_norm(other, b), 6)

@@ -8,7 +8,7 @@ from mir_graph import ops
 from tests.harness import assert_close, executor, kernels_of, normal, poison
 from tests.ops.matrices import UNGATED, Case, silu
 
-K = 520  # which ends within a step
+K = 1032  # which ends within a step
 
 
 def is_persistent(graph):

@@ -125,7 +125,8 @@ class CudaBackend(Backend):
 
     def write(self, buffer: Buffer, array: HostArray) -> None:
         source, size = array.ctypes.data, array.nbytes
-        if size > _STAGED_BYTES:
+        # The driver's own staging is a third quicker than ours, but waits for queued work.
+        if size > _STAGED_BYTES or (size > PIECE_BYTES and self._queue.is_idle()):
             check(cu.cuMemcpyHtoDAsync(buffer.address, source, size, self.stream))
             self.synchronize()  # the caller may reuse the array once we return
             return

@@ -75,6 +75,9 @@ class WorkQueue:
     def event(self) -> CudaEvent:
         return CudaEvent(self.context, self.stream)
 
+    def is_idle(self) -> bool:
+        return bool(cu.cuStreamQuery(self.stream)[0] == cu.CUresult.CUDA_SUCCESS)
+
     def is_capturing(self) -> bool:
         return _is_capturing(int(self.stream))
 

@@ -25,7 +25,8 @@ def suits(context: Context, p: Projections, rows: int | Expr, groups: Groups | N
     if groups:
         is_wide = groups.usual_rows > _TOKENS
     else:  # the last regime may run far fewer tokens than its limit
-        is_wide, most = most >= tuning.persistent_from, min(most, tuning.persistent_usual_tokens)
+        is_wide = most >= tuning.persistent_from and p.k >= tuning.persistent_least_columns
+        most = min(most, tuning.persistent_usual_tokens)
     tiles = ceil_div(most, _TOKENS) * row_tiles_of(p, _LEAST_USEFUL_ROWS)
     return is_wide and tiles >= tuning.persistent_fill * context.device.multiprocessors
 

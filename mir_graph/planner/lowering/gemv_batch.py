@@ -134,7 +134,8 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
     )
     pace = tuning.batch_deep_pace if deep else tuning.batch_pace
     early = {"pace": pace_of(context, width * stage_bytes, pace), "guesses": Scalar(0)}
-    if stacked and route_count >= t.weight.rows * tuning.guess_routes:
+    is_bound_by_memory = p.format.kind not in ("mxfp4", "nvfp4")  # and not by unpacking
+    if stacked and is_bound_by_memory and route_count >= t.weight.rows * tuning.guess_routes:
         early = guesses_of(context, width)
     arguments = {
         "x": read(streaming.input_of(context, group, p)),
