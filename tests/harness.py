@@ -58,6 +58,18 @@ def assert_close(actual, expected, steps=2):
         )
 
 
+def assert_first_rows(runner, counts, expected, steps=2):
+    """At each count of tokens, the outputs begin as `expected`, and later rows are not written."""
+    for tokens in counts:
+        poison(runner)
+        runner.launch(tokens=tokens)
+        runner.rebind(tokens=max(counts))
+        for name, whole in expected.items():
+            out = runner.read(name).astype(np.float32)
+            assert_close(out[:tokens], whole[:tokens], steps)
+            assert np.isnan(out[tokens:]).all()
+
+
 def assert_same_bits(actual, expected):
     assert actual.shape == expected.shape
     np.testing.assert_array_equal(actual.view(np.uint8), expected.view(np.uint8))

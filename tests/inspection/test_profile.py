@@ -37,10 +37,10 @@ def test_the_time_goes_to_the_node_that_takes_it(backend):
     # On a busy machine, one profile's prefixes can run at very different speeds.
     profiles = [profile(g, backend=backend, seconds=0.2).data["nodes"] for _ in range(3)]
     times = {
-        nodes[0]["ops"][0]: min(n["time_us"] for n in nodes)
+        tuple(nodes[0]["ops"]): min(n["time_us"] for n in nodes)
         for nodes in zip(*profiles, strict=True)
     }
-    assert max(times, key=times.get) == "linear"
+    assert max(times, key=times.get) == ("linear",)
 
 
 def test_an_executor_runs_as_before_after_its_profile(backend):

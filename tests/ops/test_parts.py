@@ -7,6 +7,7 @@ import mir_graph as mg
 from mir_graph import ops
 from tests.harness import (
     assert_close,
+    assert_first_rows,
     assert_same_bits,
     executor,
     kernels_of,
@@ -26,8 +27,8 @@ def joining_norms(graph, regime=-1):
 
 
 def gains(case, name, width):
-    case.data[name] = normal(len(name), width)
-    return case.graph.weight(name, (width,)), case.data[name]
+    values = normal(len(name), width)
+    return case.weight(name, values), values
 
 
 def product_graph(form, width, most):
@@ -42,17 +43,9 @@ def product_graph(form, width, most):
     return case, x @ rounded(values).T + biases + added, gain
 
 
-def check(case, backend, counts, expected, steps=2):
-    """Rows past the tokens stay as they were."""
+def check(case, backend, counts, expected, steps):
     with executor(case.graph, backend, case.data) as runner:
-        for tokens in counts:
-            poison(runner)
-            runner.launch(tokens=tokens)
-            runner.rebind(tokens=max(counts))
-            for name, whole in expected.items():
-                out = runner.read(name).astype(np.float32)
-                assert_close(out[:tokens], whole[:tokens], steps)
-                assert np.isnan(out[tokens:]).all()
+        assert_first_rows(runner, counts, expected, steps)
 
 
 @pytest.mark.parametrize("form", ["bf16", (4, 64, "bf16")], ids=str)

@@ -5,7 +5,7 @@ import pytest
 
 import mir_graph as mg
 from mir_graph import ops
-from tests.harness import assert_close, executor, kernels_of, normal, poison
+from tests.harness import assert_close, assert_first_rows, executor, kernels_of, normal
 from tests.ops.matrices import UNGATED, Case, silu
 
 K = 1032  # which ends within a step
@@ -27,14 +27,7 @@ def check(graph, backend, data, expected, steps=2):
     """Token counts that take tiles of every width. Rows past them stay as they were."""
     most = len(data["x"])
     with executor(graph, backend, data) as runner:
-        for tokens in (*range(257, most, 128), 768, most):
-            poison(runner)
-            runner.launch(tokens=tokens)
-            runner.rebind(tokens=most)
-            for name, whole in expected.items():
-                out = runner.read(name).astype(np.float32)
-                assert_close(out[:tokens], whole[:tokens], steps)
-                assert np.isnan(out[tokens:]).all()
+        assert_first_rows(runner, (*range(257, most, 128), 768, most), expected, steps)
 
 
 def test_a_bias_a_scale_and_a_residual(backend):
@@ -77,13 +70,14 @@ def test_a_product_with_an_activation_and_no_gate(backend, name):
     check(g, backend, data, {"out": exact(data["x"] @ data["w"].T)}, 3 if "gelu" in name else 2)
 
 
-def test_experts_with_biases_and_routes_to_none(backend):
+@pytest.mark.parametrize("k", [520, K])  # groups take shorter rows than a dense product does
+def test_experts_with_biases_and_routes_to_none(backend, k):
     case, tokens, experts, n = Case(), 1500, 5, 776
     ids = np.random.default_rng(0).choice([-1, 0, 0, 0, 1, 3, 4, experts], (tokens, 2))
-    weight, matrices = case.matrix("w", (experts, n, K), "bf16")
-    x, biases = normal(0, tokens, K), normal(1, experts, n)
+    weight, matrices = case.matrix("w", (experts, n, k), "bf16")
+    x, biases = normal(0, tokens, k), normal(1, experts, n)
     inputs = case.input("x", x), case.input("ids", ids, "int32")
-    up, up_matrices = case.matrix("up", (experts, n, K), "bf16")
+    up, up_matrices = case.matrix("up", (experts, n, k), "bf16")
     out = ops.expert_gated(*inputs, weight, up, gate_bias=case.weight("bias", biases))
     case.graph.output("out", out)
     assert is_persistent(case.graph)

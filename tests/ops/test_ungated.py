@@ -34,7 +34,7 @@ def test_it_comes_after_the_sum_of_routes(backend, name):
     case.graph.output("out", op(summed))
     with executor(case.graph, backend, case.data) as runner:
         runner.launch()
-        assert kernels_of(runner.plan)[-1] in ("elementwise", "unary")
+        assert kernels_of(runner.plan)[-1] == ("unary" if "gelu" in name else "elementwise")
         assert_close(runner.read("out"), exact(np.einsum("tek,enk->tn", x, values)), 6)
 
 
@@ -44,8 +44,7 @@ def test_the_two_forms_of_gelu_are_told_apart(backend, form, tokens):
     """At -3 they differ by a tenth."""
     case, x = Case(), np.zeros((tokens, 64))
     x[:, 0] = -3
-    case.data["w"] = np.ones((8, 64))
-    product = ops.linear(case.input("x", x), case.graph.weight("w", (8, 64)))
+    product = ops.linear(case.input("x", x), case.weight("w", np.ones((8, 64))))
     op, exact = UNGATED[f"gelu_{form}"]
     case.graph.output("out", op(product))
     with executor(case.graph, backend, case.data) as runner:
