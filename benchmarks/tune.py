@@ -20,6 +20,7 @@ from statistics import fmean
 import numpy as np
 
 import mir_graph as mg
+from mir_graph.backends.cuda.modules import kernels_of
 from mir_graph.backends.instance import Instance
 from mir_graph.inspection.prefixes import add_times
 from mir_graph.inspection.report import describe
@@ -94,7 +95,7 @@ def main() -> None:
     plans = {variant: replanned(source.plan, variant) for variant in variants}
     regimes = [regime for plan in plans.values() for regime in plan.regimes]
     with backend.active:  # compiles all variants side by side
-        backend.load({launch.kernel for r in regimes for launch in r.launches if launch})
+        backend.modules.load(kernels_of(regimes))
         instances = {variant: Instance(backend, plans[variant], False) for variant in variants}
     if args.compile_only:
         return

@@ -47,7 +47,7 @@ struct Pages : PageList<PAGE_SLOTS> {
     const u8* first = pool + (blockIdx.x * BYTES + (bytes ? at : 0));
     const u8* from = first + u64(u32(max(slot, 0))) * (KV_HEADS * BYTES);
     if constexpr (BYTES % 16) copy_chunk<false>(row + at, from, slot < 0 ? 0 : bytes);
-    else stream_chunk(row + at, from, slot >= 0 && bytes, cache_policy);
+    else stream_chunk<(FP8 && BYTES <= 128 ? 128 : 256)>(row + at, from, slot >= 0 && bytes, cache_policy);
   }
 
   template <int DIM, int PADDED>

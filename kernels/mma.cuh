@@ -52,11 +52,11 @@ template <bool ALIGNED> __device__ inline void copy_chunk(u8* to, const u8* from
 // folding a uniform register into the address, which it then encodes as an illegal instruction.
 __device__ inline u32 policy_address(const void* pointer) { return shared_address(pointer) & 0x7fffffff; }
 
-// As an aligned `copy_chunk`, for data that comes from memory: L2 fetches its neighbours too.
-__device__ inline void stream_chunk(u8* to, const u8* from, bool present, u64 policy) {
+// As an aligned `copy_chunk`, for data that comes from memory: L2 fetches the 128 or 256 bytes AROUND it too.
+template <int AROUND> __device__ inline void stream_chunk(u8* to, const u8* from, bool present, u64 policy) {
   asm volatile("{.reg .pred none; setp.eq.s32 none, %2, 0;"
-               " cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, none, %3;}"
-               :: "r"(policy_address(to)), "l"(from), "r"(int(present)), "l"(policy) : "memory");
+               " cp.async.cg.shared.global.L2::cache_hint.L2::%4B [%0], [%1], 16, none, %3;}"
+               :: "r"(policy_address(to)), "l"(from), "r"(int(present)), "l"(policy), "n"(AROUND) : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

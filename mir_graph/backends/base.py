@@ -7,7 +7,7 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -258,9 +258,11 @@ class Backend(ABC):
     @abstractmethod
     def runner(self, plan: Plan, bindings: Bound) -> Runner: ...
 
-    def preparing(self, plans: Sequence[Plan]) -> AbstractContextManager[None]:
-        """Gets these plans' kernels ready while the block runs."""
-        return nullcontext()
+    def expect(self, plans: Sequence[Plan]) -> None:  # noqa: B027
+        """Begins to compile these plans' kernels. A launch then waits only for its regime's."""
+
+    def wait_for_kernels(self) -> None:  # noqa: B027
+        """Returns once that has ended, and no longer competes with the caller."""
 
     def hold(self, buffer: Buffer) -> None:  # noqa: B027
         """Keeps a foreign buffer alive until the work queued so far has finished."""

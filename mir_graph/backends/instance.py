@@ -1,8 +1,8 @@
 """A plan with its memory on a backend: what executors and models both run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from mir_graph.backends.base import Backend
+from mir_graph.backends.base import Backend, Buffer
 from mir_graph.backends.bindings import Bindings
 from mir_graph.backends.replay import RegimeFinder, Replay, is_enabled
 from mir_graph.planner.plan import Plan, ranges_of
@@ -47,6 +47,15 @@ class Instance:
 
     def launch(self) -> None:
         (self.interceptor or self.run)()
+
+    def launch_again(self, buffers: Mapping[str, Buffer], message: str, words: list[int]) -> None:
+        """Launches with the same variables, and with these as for `Bindings.swap`."""
+        if self._replay and not self.bindings.changed:
+            self._replay.swap(buffers, message, words)
+            (self.interceptor or self.runner.launch)()
+        else:
+            self.bindings.swap(buffers, message, words)
+            self.launch()
 
     def run(self) -> None:
         if self.eager:

@@ -7,7 +7,7 @@ from functools import lru_cache, reduce
 from operator import or_
 from typing import Any
 
-from mir_graph.backends.base import Runner, Shape, Sites, Stats
+from mir_graph.backends.base import Buffer, Runner, Shape, Sites, Stats
 from mir_graph.backends.bindings import Bindings
 from mir_graph.graph.expr import Values, evaluate, evaluator
 from mir_graph.planner.launch import AXES, Launch, Scalar, TensorMap
@@ -72,6 +72,7 @@ class _Regime:
                 keys[name].add((launch.value_at(target), kind))
         watches = {key: _Watch(runner, index, list(sites), key[0]) for key, sites in places.items()}
         self.watches = {name: frozenset(watches[key] for key in keys[name]) for name in keys}
+        self.nodes_of = {name: _mask(n for n, _ in regime.bindings[name]) for name in keys}
 
         # What decides each node's parameters, apart from the bindings. A tensor map holds a size.
         self.forms = {
@@ -118,16 +119,16 @@ class Replay:
 
     def _enter(self, index: int) -> None:
         """Marks the nodes that a regime runs differently, or whose inputs changed since it ran."""
-        regime = self._regimes[index]
+        regime, last = self._regimes[index], self._regimes[self._current]
         for other in self._regimes:
-            if other is not self._regimes[self._current]:
+            if other is not last:
                 other.stale |= self._changed
-        self._dirty |= regime.lacking
-        for name in regime.stale:
-            for watch in regime.watches.get(name, ()):
-                self._dirty |= watch.nodes
+        dirty, others = regime.lacking, ~regime.nodes
+        for name in regime.stale & regime.variables:
+            dirty |= regime.nodes_of[name]
+        self._dirty |= dirty
         for other, conflicts in zip(self._regimes, self._conflicts[index], strict=True):
-            other.lacking = (other.lacking & ~regime.nodes) | conflicts
+            other.lacking = (other.lacking & others) | conflicts
         self._current, self._changed = index, set()
 
     def _edit_parameters(self) -> None:
@@ -186,6 +187,27 @@ class Replay:
     def launch(self) -> None:
         self._flush()
         self._runner.launch()
+
+    def swap(self, buffers: Mapping[str, Buffer], message: str, words: list[int]) -> None:
+        """As `Bindings.swap`, and rebinds at once: for when nothing else changed since a launch."""
+        bindings, regime = self._bindings, self._regimes[self._current]
+        bindings.messages[message], watch = words, regime.messages[message]
+        watch.set(words)
+        touched, bound, watched = watch.nodes, bindings.buffers, regime.buffers
+        try:
+            for name, buffer in buffers.items():
+                if buffer is not bound[name]:
+                    bound[name], watch = buffer, watched[name]
+                    watch.set(buffer)
+                    touched |= watch.nodes
+            self._changed.update(buffers)
+            nodes = _members(enabled := touched & regime.enabled)
+            self._dirty |= touched ^ enabled
+            self._runner.update(self._current, nodes)
+        except BaseException:
+            bindings.changed.update(buffers)
+            raise
+        self._stats.rebinds += len(nodes)
 
     def launch_only(self, nodes: range) -> None:
         """As `launch`, with every other node disabled for the while."""

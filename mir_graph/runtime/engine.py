@@ -9,7 +9,7 @@ from mir_graph.backends.base import Backend, Buffer
 from mir_graph.backends.instance import Instance
 from mir_graph.errors import PoolExhaustedError, UsageError
 from mir_graph.nn.limits import PAGE_SLOTS
-from mir_graph.nn.shell import LONGEST_STEP
+from mir_graph.nn.shell import LONGEST_STEP, SKIPS_SAMPLER
 from mir_graph.nn.state import StateLayout
 from mir_graph.ops.step import LAST_SAMPLED, relayed_length
 from mir_graph.planner.plan import Plan, ranges_of
@@ -83,9 +83,7 @@ class Engine:
     def checked(self, given: Any) -> list[int] | Buffer:
         """A caller's tokens as ids, or as an array on the GPU that holds them."""
         tokens = checked_tokens(self.backend, given, self.vocab)
-        if tokens is given or not isinstance(tokens, list):
-            return tokens
-        return self.with_attachments(given, tokens)
+        return self.with_attachments(given, tokens) if isinstance(tokens, list) else tokens
 
     def with_attachments(self, given: Any, ids: list[int]) -> list[int]:
         """The checked `ids` of `given`, with whatever its tokens carry, such as their image."""
@@ -183,6 +181,33 @@ class Engine:
             for track, past, _ in feeds:
                 # Kernels that run one at a time may have stopped between two layers.
                 self.holdings.withdraw(track, past, self._eager and track.computed > past)
+            raise
+        self.stats.steps += 1
+
+    def can_repeat(self, sequences: int) -> bool:
+        """Whether the last launch fed so many one token of text each, and sampled as it ran.
+
+        The eager twin never does, so that it stays a check on `repeat`.
+        """
+        last = self._last_shape
+        if self._eager or last is None:
+            return False
+        return last[:2] == (self.decode, sequences) and SKIPS_SAMPLER not in last[5]
+
+    def repeat(
+        self, tracks: list[Track], records: list[int], ids: list[int], lease: OutputLease
+    ) -> None:
+        """That launch again with other `ids`. If it fails, the tracks are as they were."""
+        try:
+            for track, token in zip(tracks, ids, strict=True):
+                track.computed += 1
+                track.tokens.append(token)
+            self.decode.launch_again(lease.buffers, "message", records + ids)
+            lease.ready.record()
+        except BaseException:
+            for track, past, token in zip(tracks, records[1::3], ids, strict=True):
+                self.holdings.truncate(track, past)
+                track.next_token = token if token == LAST_SAMPLED else None
             raise
         self.stats.steps += 1
 

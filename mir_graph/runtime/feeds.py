@@ -1,7 +1,7 @@
 """The tokens that a step is given: their checks, and their division into launches."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -12,8 +12,14 @@ from mir_graph.runtime.spans import span_start
 from mir_graph.runtime.track import Feed
 
 
+def is_one_id(given: Any, vocab: int) -> TypeGuard[list[int]]:
+    """Whether `given` is the form that needs no further check."""
+    is_single = type(given) is list and len(given) == 1
+    return is_single and type(given[0]) is int and 0 <= given[0] < vocab
+
+
 def checked_ids(given: Any, vocab: int) -> list[int]:
-    if type(given) is list and len(given) == 1 and type(given[0]) is int and 0 <= given[0] < vocab:
+    if is_one_id(given, vocab):
         return given
     try:
         ids = np.atleast_1d(np.asarray(given))

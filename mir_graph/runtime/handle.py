@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from mir_graph.errors import UsageError
 from mir_graph.runtime.drafters import Drafter
 from mir_graph.runtime.engine import Engine
+from mir_graph.runtime.repeats import Repeat
 from mir_graph.runtime.residency import Residency
 from mir_graph.runtime.track import Loan, Track
 from mir_graph.weights.store import WeightStore
@@ -21,11 +22,13 @@ class EngineHandle:
         # Tracks to close, or whose loan to end, at the start of the next turn. The garbage
         # collector can run in the middle of a step, so it only leaves these notes.
         self.abandoned: deque[tuple[Track, Loan | None]] = deque()
+        self.repeat: Repeat | None = None  # of the last step, until the engine is used again
         self._engine: Engine | None = engine
         self._residency: Residency | None = Residency(engine, store, drafter)
 
     def engine(self) -> Engine:
         """Call with the lock held."""
+        self.repeat = None
         if self._engine is None or self._residency is None:
             raise UsageError("the model is closed")
         if self._residency.is_asleep:
@@ -56,6 +59,7 @@ class EngineHandle:
 
     def collect(self) -> None:
         """Call with the lock held."""
+        self.repeat = None
         while self.abandoned and (engine := self._engine):
             track, loan = self.abandoned[0]
             if loan is None:
@@ -68,7 +72,7 @@ class EngineHandle:
     def close(self) -> None:
         with self.lock:
             engine, self._engine = self._engine, None
-            self._residency = self.drafter = None
+            self._residency = self.drafter = self.repeat = None
             self.abandoned.clear()
             if engine is not None:
                 engine.outputs.clear()

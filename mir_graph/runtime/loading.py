@@ -124,13 +124,12 @@ def load(
     with opened.active:
         models = planned(limits)  # which declares the weights
         tower = blueprint.vision and make_plan(blueprint.graph(limits, "tower"), opened.device)
-        all_plans = [plan for _, plans in models for plan in plans] + ([tower] if tower else [])
-        with opened.preparing(all_plans):
-            store = WeightStore(opened, blueprint.manifest, source.seed, progress)
-            draft_weights = {}
-            if small:
-                manifest = small.blueprint.manifest
-                draft_weights = WeightStore(opened, manifest, small.seed, progress).buffers
+        opened.expect([plan for _, plans in models for plan in plans] + ([tower] if tower else []))
+        store = WeightStore(opened, blueprint.manifest, source.seed, progress)
+        draft_weights = {}
+        if small:
+            manifest = small.blueprint.manifest
+            draft_weights = WeightStore(opened, manifest, small.seed, progress).buffers
         providers = []
         if tower:
             seeing = Tower(opened, tower, store.buffers, eager)

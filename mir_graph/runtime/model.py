@@ -21,6 +21,7 @@ from mir_graph.runtime.handle import EngineHandle
 from mir_graph.runtime.orders import Order, make_jobs
 from mir_graph.runtime.outputs import StepOutput
 from mir_graph.runtime.prompts import Prompter, PromptOptions, each_prompt
+from mir_graph.runtime.repeats import Repeat
 from mir_graph.runtime.request import Source
 from mir_graph.runtime.sampling import Sampling, check_sampling
 from mir_graph.runtime.scoring import score
@@ -135,21 +136,33 @@ class Model:
         With `drafts`, all but the first of each sequence's tokens are guesses. The step samples
         after every token, and `accepted` says how many guesses to keep.
         """
-        tail = 0 if logits == "last" and not drafts else self._checked_tail(logits, hidden, drafts)
-        if type(inputs) is not dict and not isinstance(inputs, abc.Mapping):
-            raise UsageError(f"a step takes a dict from sequences to tokens, not {inputs!r:.80}")
-        if not 0 < len(inputs) <= self._limits.max_batch:
-            raise UsageError(
-                f"a step takes 1 to {self.max_batch} sequences (max_batch), not {len(inputs)}"
-            )
-        top, handle = self._checked_top(top_log_probs), self._handle
-        if top and drafts:
-            raise UsageError("a step takes top_log_probs or drafts, not both")
+        handle, is_last = self._handle, logits == "last" and not drafts
+        is_plain = is_last and not hidden and type(top_log_probs) is int and not top_log_probs
         with handle.lock:
+            repeat, handle.repeat = handle.repeat, None
+            if repeat and is_plain and type(inputs) is dict and (output := repeat.step(inputs)):
+                handle.repeat = repeat
+                return output
+
+            tail = 0 if is_last else self._checked_tail(logits, hidden, drafts)
+            top = 0 if is_plain else self._checked_top(top_log_probs)
+            if type(inputs) is not dict and not isinstance(inputs, abc.Mapping):
+                raise UsageError(
+                    f"a step takes a dict from sequences to tokens, not {inputs!r:.80}"
+                )
+            if not 0 < len(inputs) <= self._limits.max_batch:
+                raise UsageError(
+                    f"a step takes 1 to {self.max_batch} sequences (max_batch), not {len(inputs)}"
+                )
+            if top and drafts:
+                raise UsageError("a step takes top_log_probs or drafts, not both")
             engine = handle.engine()
             with engine.backend.active:
-                pairs = tracks_of(handle, engine, inputs)
-                return take_step(engine, pairs, tail, hidden, top, drafts)
+                tracks = tracks_of(handle, engine, inputs)
+                output = take_step(engine, tracks, inputs.values(), tail, hidden, top, drafts)
+            if is_plain and engine.can_repeat(len(tracks)):
+                handle.repeat = Repeat(engine, tracks)
+            return output
 
     def _checked_tail(self, logits: Any, hidden: bool, drafts: bool) -> int:
         """How many of each sequence's last tokens get logits."""
@@ -162,8 +175,6 @@ class Model:
         return logits
 
     def _checked_top(self, top: Any) -> int:
-        if type(top) is int and not top:
-            return 0
         most = min(MOST_TOP, self.vocab_size)
         if not isinstance(top, numbers.Integral) or not 0 <= int(top) <= most:
             raise UsageError(f"top_log_probs must be an integer from 0 to {most}, not {top!r:.80}")

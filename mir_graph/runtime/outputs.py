@@ -48,7 +48,8 @@ class OutputPool:
 
     def lease(self, rows: int, hidden_rows: int = 0, most: int = 0) -> OutputLease:
         """A set with at least these rows, and no more than any `most`."""
-        rows = min(most, rounded_rows(rows)) if most else rounded_rows(rows)
+        if rows > 1:
+            rows = min(most, rounded_rows(rows)) if most else rounded_rows(rows)
         size = rows, hidden_rows and rounded_rows(hidden_rows)
         idle = self._idle[size]
         if idle and idle[-1].read_elsewhere:

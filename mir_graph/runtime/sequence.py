@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Iterable
 from typing import Any, NoReturn, Self
 
 from mir_graph.errors import UsageError
@@ -149,16 +150,16 @@ class Sequence:
         self.close()
 
 
-def tracks_of(handle: EngineHandle, engine: Engine, inputs: Any) -> list[tuple[Track, Any]]:
-    """A step's mapping, with each sequence as its track."""
-    pairs = []
-    for sequence, given in inputs.items():
+def tracks_of(handle: EngineHandle, engine: Engine, sequences: Iterable[Any]) -> list[Track]:
+    """Those of a step's sequences, each taken back from any stream."""
+    tracks = []
+    for sequence in sequences:
         if type(sequence) is not Sequence or sequence._handle is not handle or sequence._closed:
             check_usable(sequence, handle, "the step")
         if sequence._track.loan:
             engine.recall(sequence._track)
-        pairs.append((sequence._track, given))
-    return pairs
+        tracks.append(sequence._track)
+    return tracks
 
 
 def check_usable(sequence: object, handle: EngineHandle, holder: str) -> Track:

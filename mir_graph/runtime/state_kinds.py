@@ -4,7 +4,7 @@ A sequence is known here by its row.
 """
 
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -56,15 +56,16 @@ class Pages(StateKind):
         self.pool.recount(page for ids in kept.values() for page in ids if page != _GIVEN_UP)
 
     def needed(self, feeds: Sequence[Feed]) -> int:
-        new = sum(
-            max(0, pages_for(past + len(tokens)) - len(self.ids[track.row]))
-            for track, past, tokens in feeds
-        )
-        tails = Counter(
-            self.ids[track.row][past // PAGE_SLOTS] for track, past, _ in feeds if past % PAGE_SLOTS
-        )
-        # If all the users of a page append, the last of them keeps it.
-        return new + sum(min(count, self.pool.users[page] - 1) for page, count in tails.items())
+        count, users = 0, self.pool.users
+        writers: dict[int, int] = {}  # of each last page
+        for track, past, tokens in feeds:
+            ids = self.ids[track.row]
+            count += max(0, pages_for(past + len(tokens)) - len(ids))
+            if past % PAGE_SLOTS:
+                tail = ids[past // PAGE_SLOTS]
+                writers[tail] = writers.get(tail, 0) + 1
+                count += writers[tail] < users[tail]  # if all its users append, the last keeps it
+        return count
 
     def reserve(self, feeds: Sequence[Feed], needed: int) -> None:
         """Gives each sequence pages of its own for its tokens."""

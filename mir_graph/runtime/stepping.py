@@ -1,6 +1,7 @@
 """A step that the caller feeds: its checks, its launches, and going back if it fails."""
 
 import math
+from collections.abc import Collection
 from itertools import accumulate
 from typing import Any
 
@@ -8,6 +9,7 @@ from mir_graph.backends.base import Buffer
 from mir_graph.errors import PoolExhaustedError, UsageError
 from mir_graph.ops.step import LAST_SAMPLED
 from mir_graph.runtime.engine import FEED_BACK, Engine
+from mir_graph.runtime.feeds import is_one_id
 from mir_graph.runtime.outputs import OutputLease, StepOutput
 from mir_graph.runtime.sampling import Choice
 from mir_graph.runtime.track import Feed, Track
@@ -15,7 +17,8 @@ from mir_graph.runtime.track import Feed, Track
 
 def take_step(
     engine: Engine,
-    inputs: list[tuple[Track, Any]],
+    tracks: list[Track],
+    inputs: Collection[Any],
     tail: int,
     hidden: bool,
     top: int,
@@ -31,7 +34,7 @@ def take_step(
     behind: list[Track] = []
     prompts: list[tuple[Choice, int]] = []
     total = 0
-    for track, given in inputs:
+    for track, given in zip(tracks, inputs, strict=True):
         if given is None:
             if track.next_token is None:
                 raise UsageError(
@@ -39,6 +42,8 @@ def take_step(
                     "it was made or truncated: pass token ids"
                 )
             tokens = [track.next_token]
+        elif is_one_id(given, engine.vocab):
+            tokens = given
         elif isinstance(checked := engine.checked(given), list):
             tokens = checked
         else:
@@ -95,7 +100,7 @@ def take_step(
         is_whole = all(len(track.tokens) == past for track, past, _ in feeds)
         if is_whole and isinstance(error, PoolExhaustedError):
             raise
-        for (track, past, tokens), (_, given) in zip(feeds, inputs, strict=True):
+        for (track, past, tokens), given in zip(feeds, inputs, strict=True):
             engine.holdings.truncate(track, past)
             track.next_token = tokens[0] if given is None else None
         raise

@@ -60,10 +60,20 @@ class Traffic:
                         batch = draw(rng, 1, max(1, min(tokens - 1, self._most_open)))
                     else:
                         tokens = batch = min(draw(rng, regime.low, regime.high), self._most_open)
-                    self._step(batch, tokens, is_prompt)
+                    chosen = self._step(batch, tokens, is_prompt)
                     yield
+                if not is_prompt and regime.high == 1 and self._model.max_context > 1:
+                    yield from self._repeat(chosen[0])
 
-    def _step(self, batch: int, tokens: int, prompt: bool) -> None:
+    def _repeat(self, sequence: Sequence) -> Iterator[None]:
+        """Two steps on one page with nothing between, of which the second takes the short way."""
+        last = min(len(sequence), self._model.max_context - 1) - 1
+        sequence.truncate(last - last % PAGE_SLOTS)
+        for feed in (self._ids(1), None):
+            self._output = self._model.step({sequence: feed})
+            yield
+
+    def _step(self, batch: int, tokens: int, prompt: bool) -> list[Sequence]:
         model, rng = self._model, self._rng
         batch = min(batch, max(1, self._pool_tokens // (4 * PAGE_SLOTS)))
         tokens = max(batch, min(tokens, self._pool_tokens - PAGE_SLOTS * batch))
@@ -90,6 +100,7 @@ class Traffic:
         self._output = model.step(
             feeds, logits="all" if every else "last", hidden=rng.random() < 0.3
         )
+        return chosen
 
     def _ids(self, count: int) -> list[int]:
         ids = self._rng.integers(self._model.vocab_size, size=count).tolist()

@@ -48,12 +48,20 @@ class Table:
     def __init__(self, launches):
         self.nodes = [launch and 0 for launch in launches]
         self.used = [node for node, launch in enumerate(launches) if launch]
+        self.edited = set()
 
-    def snapshot(self):
-        return list(self.nodes)
+    def edit(self, node, value):
+        if node in self.used:
+            self.nodes[node] = value
+            self.edited.add(frozenset([node]))
 
-    def changed_since(self, snapshot):
-        return {node for node in self.used if self.nodes[node] != snapshot[node]}
+
+def graph_of(plan, tables, regimes):
+    context = SimpleNamespace(release_with=lambda *_: None)
+    graph = executables.Executables(context, plan, 0, tables[0])
+    for regime in regimes:
+        graph.add(regime, tables[regime])
+    return graph
 
 
 @pytest.fixture
@@ -66,14 +74,13 @@ def parts(tiny, monkeypatch):
     used = [[node for node, launch in enumerate(r.launches) if launch] for r in plan.regimes]
     assert len(set(map(tuple, used))) > 2
     tables = [Table(regime.launches) for regime in plan.regimes]
-    context = SimpleNamespace(release_with=lambda *_: None)
-    return driver, plan, used, tables, executables.Executables(context, plan, tables, 0)
+    return driver, plan, used, tables, graph_of(plan, tables, [-1])
 
 
 def test_an_instance_that_returns_gets_only_what_has_changed(parts):
     driver, _, used, tables, graph = parts
     graph.update(-1, used[-1])
-    tables[0].nodes[used[0][3]] = 7
+    tables[0].edit(used[0][3], 7)
     driver.rebound.clear()
     graph.update(0, used[0])
     graph.update(-1, used[-1])
@@ -85,12 +92,8 @@ def test_a_regime_whose_node_never_runs_has_an_instance_of_its_own(parts):
     launches = plan.regimes[0].launches
     idle = [each and replace(each, grid=(0, 1, 1)) for each in launches]
     regimes = [SimpleNamespace(launches=each) for each in (launches, launches, idle)]
-    graph = executables.Executables(
-        SimpleNamespace(release_with=lambda *_: None),
-        SimpleNamespace(nodes=plan.nodes, regimes=regimes),
-        [Table(launches) for _ in regimes],
-        0,
-    )
+    plan = SimpleNamespace(nodes=plan.nodes, regimes=regimes)
+    graph = graph_of(plan, [Table(launches) for _ in regimes], [1, 2])
     launched = []
     for regime in range(len(regimes)):
         graph.update(regime, used[0])
@@ -107,8 +110,10 @@ def test_instances_behave_as_one_graph_and_hold_only_their_regimes_nodes(parts):
         updated = rng.sample(used[regime], 3)
         for table in tables:
             for node in updated:
-                table.nodes[node] = step
+                table.edit(node, step)
         wanted |= dict.fromkeys(updated, step)
+        if regime not in graph.regimes:
+            graph.add(regime, tables[regime])
         graph.update(regime, updated)
         node, switched = rng.sample(used[regime], 2)
         if step % 7 == 0:

@@ -99,6 +99,17 @@ def test_a_rebind_that_the_executor_skips_in_a_model_is_named(backend, tiny, mon
     assert (fault.kind, fault.node) == ("replay", "logits")
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_rebind_that_a_repeated_step_skips_is_named(backend, tiny, monkeypatch, seed):
+    def swap_all_but_the_outputs(replay, buffers, *message, swap=Replay.swap):
+        replay._bindings.buffers.update(buffers)
+        swap(replay, buffers, *message)
+
+    monkeypatch.setattr(Replay, "swap", swap_all_but_the_outputs)
+    (fault,) = verify(tiny(), backend=backend, seed=seed).faults
+    assert (fault.kind, fault.node) == ("replay", "logits")
+
+
 def test_overlapping_buffers_are_named(backend):
     def collide(regime):
         places = dict(regime.placements)

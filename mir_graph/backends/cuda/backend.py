@@ -1,9 +1,8 @@
-"""Device memory, copies and loaded kernels, for one stream on one GPU."""
+"""Device memory and copies, for one stream on one GPU."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -22,13 +21,13 @@ from mir_graph.backends.base import (
     Strided,
     size_of,
 )
-from mir_graph.backends.cuda import compiler
 from mir_graph.backends.cuda.driver import CudaEvent, check, context_of, describe
+from mir_graph.backends.cuda.modules import Modules, kernels_of
 from mir_graph.backends.cuda.runner import CudaRunner
 from mir_graph.backends.cuda.staging import PIECE_BYTES, Staging
 from mir_graph.backends.cuda.virtual_memory import DeviceRegion, check_allocated, has_virtual_memory
 from mir_graph.backends.cuda.work_queue import WorkQueue
-from mir_graph.errors import DeviceError, GraphError, UsageError
+from mir_graph.errors import DeviceError, UsageError
 from mir_graph.graph.expr import ceil_div
 from mir_graph.graph.tensor import NUMPY_TYPES, DType, HostArray
 from mir_graph.planner.launch import GRID_LIMITS, Kernel, kernel
@@ -41,12 +40,6 @@ _FLOATS = "bf16", "float16", "float32"
 _RANDOM_FILL = kernel("random_fill", THREADS=_THREADS)
 _GATHER_BITS = kernel("gather_bits", THREADS=_THREADS)
 _COPY_ROWS = kernel("copy_rows", THREADS=_THREADS)
-
-
-def _kernels_of(plans: Sequence[Plan]) -> Iterable[Kernel]:
-    """Those for the most tokens come first, since they take longest to compile."""
-    regimes = sorted((r for plan in plans for r in plan.regimes), key=lambda r: -r.high)
-    return {launch.kernel: None for regime in regimes for launch in regime.launches if launch}
 
 
 class _Uncaptured:
@@ -85,7 +78,7 @@ class CudaBackend(Backend):
         self.active = self._context if stream is None else _Uncaptured(self._queue)
         self.stream = self._queue.stream
         self.dlpack_stream = int(self.stream)
-        self._functions: dict[Kernel, Any] = {}
+        self.modules = Modules(self._queue, self.device.architecture)
 
     def _allocate(self, size: int, zeroed: bool) -> tuple[int, object]:
         self._context.release_postponed()
@@ -212,7 +205,7 @@ class CudaBackend(Backend):
         rows = np.array([(b.address, b.nbytes // b.shape[0] // 4) for b in buffers], np.uint64)
         table = self.allocate((rows.nbytes,), "uint8")
         self.write(table, rows)
-        self.load([_COPY_ROWS])
+        self.modules.load([_COPY_ROWS])
         splits = min(16, ceil_div(int(rows[:, 1].max()), 4 * _THREADS))
 
         def copy(source: int, target: int) -> None:
@@ -223,46 +216,22 @@ class CudaBackend(Backend):
 
     def _run(self, variant: Kernel, grid: tuple[int, int], *arguments: Any) -> None:
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        function, shape = self.load([variant])[variant], (*grid, 1, _THREADS, 1, 1)
+        self.modules.load([variant])
+        function, shape = self.modules.functions[variant], (*grid, 1, _THREADS, 1, 1)
         check(cu.cuLaunchKernel(function, *shape, 0, self.stream, ctypes.addressof(pointers), 0))
 
-    def load(self, kernels: Iterable[Kernel]) -> Mapping[Kernel, Any]:
-        """Compiles and loads whichever kernels are new, and returns the functions of all."""
-        if new := [variant for variant in kernels if variant not in self._functions]:
-            with compiler.compiling(new, self.device.architecture) as cubins:
-                self._load_modules(cubins)
-        return self._functions
+    def expect(self, plans: Sequence[Plan]) -> None:
+        regimes = (regime for plan in plans for regime in plan.regimes)
+        self.modules.expect(kernels_of(sorted(regimes, key=lambda regime: regime.high)))
 
-    @contextmanager
-    def preparing(self, plans: Sequence[Plan]) -> Iterator[None]:
-        new = (variant for variant in _kernels_of(plans) if variant not in self._functions)
-        with compiler.compiling(new, self.device.architecture) as cubins:
-            yield
-            self._load_modules(cubins)
-
-    def _load_modules(self, cubins: dict[Kernel, Future[bytes]]) -> None:
-        for variant, cubin in reversed(cubins.items()):  # the quickest are last
-            module = check(cu.cuModuleLoadData(cubin.result()))
-            self._queue.release_with(self, cu.cuModuleUnload, module)
-            status, function = cu.cuModuleGetFunction(module, variant.name.encode())
-            if status:
-                raise GraphError(f'the source has no extern "C" kernel named {variant.name}')
-            settings = {
-                "MAX_DYNAMIC_SHARED_SIZE_BYTES": variant.shared_bytes or None,
-                "PREFERRED_SHARED_MEMORY_CARVEOUT": variant.carveout,
-            }
-            for name, value in settings.items():
-                if value is not None:
-                    which = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-                    check(cu.cuFuncSetAttribute(function, which, value))
-            self._functions[variant] = function
+    def wait_for_kernels(self) -> None:
+        self.modules.backlog.wait()
 
     def event(self) -> Event:
         return self._queue.event()
 
     def runner(self, plan: Plan, bindings: Bound) -> Runner:
-        functions = self.load(_kernels_of([plan]))
-        return CudaRunner(self, plan, bindings, self._queue, self._staging, functions)
+        return CudaRunner(self, plan, bindings, self._queue, self._staging, self.modules)
 
     def hold(self, buffer: Buffer) -> None:
         self._queue.hold(buffer)

@@ -4,10 +4,9 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import cache, lru_cache
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,14 +55,12 @@ def _shipped() -> dict[str, str]:
     return {path.name: path.read_text() for path in data_folder("kernels").glob("*.cu*")}
 
 
-@lru_cache(maxsize=256)
-def _included(source: str) -> dict[str, str]:
-    """The shipped files that `source` includes, directly or not."""
-    found: dict[str, str] = {}
-    for name in re.findall(r'#\s*include\s*["<](.+?)[">]', source):
-        if name in _shipped():
-            found |= {name: _shipped()[name], **_included(_shipped()[name])}
-    return found
+@lru_cache(maxsize=1024)
+def _digest(source: str) -> str:
+    """Of `source`, and of the shipped files that it includes, directly or not."""
+    names = re.findall(r'#\s*include\s*["<](.+?)[">]', source)
+    included = [_digest(_shipped()[name]) for name in names if name in _shipped()]
+    return hashlib.sha256(repr((source, included)).encode()).hexdigest()
 
 
 def _source(kernel: Kernel) -> str:
@@ -131,12 +128,19 @@ def _warn_unwritable(folder: Path, reason: str | None) -> None:
     )
 
 
+def _entry_path(kernel: Kernel, architecture: int) -> Path:
+    identity = _digest(_source(kernel)), _options(kernel, architecture), nvrtc_version()
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    return cache_folder() / f"{kernel.name}-{key}.cubin"
+
+
+def is_cached(kernel: Kernel, architecture: int) -> bool:
+    return os.access(_entry_path(kernel, architecture), os.R_OK)
+
+
 def cubin(kernel: Kernel, architecture: int) -> bytes:
     """A cache entry is a checksum and then the cubin. A damaged one is compiled again."""
-    source = _source(kernel)
-    identity = source, _included(source), _options(kernel, architecture), nvrtc_version()
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-    path = cache_folder() / f"{kernel.name}-{key}.cubin"
+    path = _entry_path(kernel, architecture)
     try:
         entry = path.read_bytes()
     except OSError:
@@ -152,14 +156,9 @@ def cubin(kernel: Kernel, architecture: int) -> bytes:
     return data
 
 
-@contextmanager
-def compiling(
-    kernels: Iterable[Kernel], architecture: int
-) -> Iterator[dict[Kernel, Future[bytes]]]:
-    """Side by side, and beside the caller's block: NVRTC releases the interpreter lock."""
+def cubins(kernels: Sequence[Kernel], architecture: int) -> dict[Kernel, bytes]:
+    """Side by side: NVRTC releases the interpreter lock."""
     _shipped()  # or every thread would read them
-    pool = ThreadPoolExecutor(os.cpu_count())
-    try:
-        yield {each: pool.submit(cubin, each, architecture) for each in dict.fromkeys(kernels)}
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        compiled = pool.map(partial(cubin, architecture=architecture), kernels)
+        return dict(zip(kernels, compiled, strict=True))

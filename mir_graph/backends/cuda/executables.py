@@ -2,7 +2,7 @@
 
 A disabled node still delays its successor by about 0.4 µs, and a rebind cannot change a cluster.
 So each executable has only its regimes' nodes. When its turn comes, it gets the parameters that
-differ from those that it holds.
+were edited since its last.
 """
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
@@ -30,14 +30,14 @@ class _Executable:
         self.holds(parameters)
 
     def holds(self, parameters: Parameters) -> None:
-        self._sent = parameters, parameters.snapshot()
+        self._source = parameters
         self.set_since: set[int] = set()
+        parameters.edited.clear()
 
     def differing_from(self, parameters: Parameters) -> set[int]:
-        source, snapshot = self._sent
-        if source is not parameters:
+        if self._source is not parameters:
             return set(self.chain.handles)
-        return self.set_since | parameters.changed_since(snapshot)
+        return self.set_since.union(*parameters.edited)
 
 
 def _shape(launch: Launch | None) -> Hashable:
@@ -49,16 +49,22 @@ class Executables:
     """They behave as one graph. Work is crossed off only once done, so an interrupt loses none."""
 
     def __init__(
-        self, context: PrimaryContext, plan: Plan, parameters: Sequence[Parameters], regime: int
+        self, context: PrimaryContext, plan: Plan, regime: int, parameters: Parameters
     ) -> None:
-        self._nodes, self._parameters = plan.nodes, parameters
-        shapes = [tuple(map(_shape, each.launches)) for each in plan.regimes]
-        examples = dict(zip(shapes, parameters, strict=True))
-        made = {shape: _Executable(context, plan, each) for shape, each in examples.items()}
-        self._of_regime = [made[shape] for shape in shapes]
+        self._context, self._plan = context, plan
+        self.regimes: dict[int, tuple[_Executable, Parameters]] = {}
+        self._of_shape: dict[Hashable, _Executable] = {}
         self._overridden: dict[int, Parameters] = {}
         self._disabled: set[int] = set()
-        self._take_turn(regime)
+        self.add(regime, parameters)
+        self._take_turn(*self.regimes[regime])
+
+    def add(self, regime: int, parameters: Parameters) -> None:
+        """Call it before the regime's first `update`."""
+        shape = tuple(map(_shape, self._plan.regimes[regime].launches))
+        if shape not in self._of_shape:
+            self._of_shape[shape] = _Executable(self._context, self._plan, parameters)
+        self.regimes[regime] = self._of_shape[shape], parameters
 
     def _set(self, executable: _Executable, nodes: Collection[int], parameters: Any) -> None:
         executable.set_since.update(nodes)
@@ -66,25 +72,26 @@ class Executables:
         set_parameters = cu.cuGraphExecKernelNodeSetParams
         for node in nodes:
             if status := set_parameters(handle, handles[node], parameters[node])[0]:
-                raise fail(status, f" while rebinding {self._nodes[node].name}")
+                raise fail(status, f" while rebinding {self._plan.nodes[node].name}")
 
-    def _take_turn(self, regime: int) -> None:
-        executable, parameters = self._of_regime[regime], self._parameters[regime]
+    def _take_turn(self, executable: _Executable, parameters: Parameters) -> None:
         if differing := executable.differing_from(parameters):
             self._set(executable, differing, parameters.nodes)
             executable.holds(parameters)
-        by_hand = {node: own.nodes[0] for node, own in self._overridden.items()}
-        self._set(executable, [n for n in by_hand if n in executable.chain.handles], by_hand)
+        if self._overridden:
+            by_hand = {node: own.nodes[0] for node, own in self._overridden.items()}
+            self._set(executable, by_hand.keys() & executable.chain.handles, by_hand)
         self._toggled, self._current = True, executable
 
     def update(self, regime: int, nodes: Sequence[int]) -> None:
         if self._overridden:
             for node in nodes:
                 self._overridden.pop(node, None)
-        if self._of_regime[regime] is self._current:
-            self._set(self._current, nodes, self._parameters[regime].nodes)
+        executable, parameters = self.regimes[regime]
+        if executable is self._current:
+            self._set(executable, nodes, parameters.nodes)
         else:
-            self._take_turn(regime)
+            self._take_turn(executable, parameters)
 
     def override(self, node: int, parameters: Parameters) -> None:
         """`parameters` are of this node alone."""
@@ -107,6 +114,6 @@ class Executables:
         executable.disabled = set(disabled)
         for node in executable.owed:
             if status := cu.cuGraphNodeSetEnabled(handle, handles[node], node not in disabled)[0]:
-                raise fail(status, f" while toggling {self._nodes[node].name}")
+                raise fail(status, f" while toggling {self._plan.nodes[node].name}")
         executable.owed.clear()
         self._toggled = False

@@ -3,8 +3,8 @@
 import ctypes
 import struct
 from array import array
-from collections.abc import Callable, Mapping, Sequence, Set
-from functools import lru_cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,16 @@ from mir_graph.backends.base import Sites
 from mir_graph.backends.cuda.driver import check
 from mir_graph.backends.cuda.staging import Staging
 from mir_graph.graph.expr import Values, evaluate, round_up
-from mir_graph.graph.tensor import HostArray
-from mir_graph.planner.launch import AXES, Argument, Launch, Message, Pointer, Scalar, TensorMap
+from mir_graph.planner.launch import (
+    AXES,
+    Argument,
+    Kernel,
+    Launch,
+    Message,
+    Pointer,
+    Scalar,
+    TensorMap,
+)
 
 # CUDA_KERNEL_NODE_PARAMS: function, grid, block, shared bytes, argument list, and three unused.
 _HEADER = struct.Struct("<Q3I3II4xQ24x")
@@ -66,7 +74,6 @@ class Parameters:
     def __init__(
         self,
         launches: Sequence[Launch | None],
-        functions: Mapping[Any, Any],
         values: Values,
         named: Mapping[str, Any],  # buffers and messages
         staging: Staging,
@@ -83,7 +90,8 @@ class Parameters:
                     self._offsets[-1][name] = end
                     end += round_up(size_of(argument), 8)
         self._memory = np.zeros(end, np.uint8)
-        self._bytes, self._starts = self._memory.data, np.array(starts)
+        self._bytes, self._starts = self._memory.data, starts
+        self.edited: set[frozenset[int]] = set()  # each used setter's nodes, until it is cleared
         base = self._memory.ctypes.data
 
         self.nodes: list[Any] = [None] * len(launches)
@@ -92,7 +100,7 @@ class Parameters:
                 continue
             grid = (max(1, evaluate(size, values)) for size in launch.grid)
             listed, offsets = start + _HEADER.size, self._offsets[node]
-            header = int(functions[launch.kernel]), *grid, *launch.block, launch.kernel.shared_bytes
+            header = 0, *grid, *launch.block, launch.kernel.shared_bytes
             _HEADER.pack_into(self._bytes, start, *header, base + listed)
             addresses = (base + offsets[name] for name in launch.arguments)
             struct.pack_into(f"<{len(launch.arguments)}Q", self._bytes, listed, *addresses)
@@ -102,6 +110,12 @@ class Parameters:
                 elif source := argument.name if isinstance(argument, Message) else argument.buffer:
                     self.set(node, name, named[source])
             self.nodes[node] = cu.CUDA_KERNEL_NODE_PARAMS(_ptr=base + start)
+
+    def link(self, functions: Mapping[Kernel, Any]) -> None:
+        """Puts in the kernels, which need not be compiled before this."""
+        for launch, start in zip(self._launches, self._starts, strict=True):
+            if launch:
+                struct.pack_into("<Q", self._bytes, start, int(functions[launch.kernel]))
 
     def _argument(self, node: int, target: str) -> Argument:
         launch = self._launches[node]
@@ -136,34 +150,40 @@ class Parameters:
     def setter(self, sites: Sites) -> Callable[[Any], None]:
         """As `set` for each of `sites`, but with the lookups done beforehand."""
         arguments = [self._argument(*site) for site in sites]
-        offsets = np.array([self._offsets[node][target] for node, target in sites])
-        if isinstance(arguments[0], Scalar):
-            return partial(self._memory.view(arguments[0].type).put, offsets // 4)
-        if isinstance(arguments[0], Message) and len(sites) == 1:
-            return partial(self._set_message, int(offsets[0]), arguments[0].words)
-        addresses, places = self._bytes.cast("Q"), (offsets // 8).tolist()
+        offsets = [self._offsets[node][target] for node, target in sites]
+        first, nodes, note = arguments[0], frozenset(node for node, _ in sites), self.edited.add
 
-        def set_address(buffer: Any) -> None:
-            address = buffer.address
-            for place in places:
-                addresses[place] = address
+        if isinstance(first, Scalar):
+            put, words = self._memory.view(first.type).put, np.array(offsets) // 4
 
-        def set_each(value: Any) -> None:
-            for node, target in sites:
-                self.set(node, target, value)
+            def set_all(value: Any) -> None:
+                note(nodes)
+                put(words, value)
 
-        return set_address if all(isinstance(a, Pointer) for a in arguments) else set_each
+        elif isinstance(first, Message) and len(sites) == 1:
 
-    def snapshot(self) -> HostArray:
-        return self._memory.view(np.uint64).copy()
+            def set_all(value: Any) -> None:
+                note(nodes)
+                self._set_message(offsets[0], first.words, value)
 
-    def changed_since(self, snapshot: HostArray) -> Set[int]:
-        """The nodes whose parameters are not as they were."""
-        offsets = 8 * np.flatnonzero(self._memory.view(np.uint64) != snapshot)
-        return frozenset((self._starts.searchsorted(offsets, "right") - 1).tolist())
+        elif all(isinstance(argument, Pointer) for argument in arguments):
+            addresses, places = self._bytes.cast("Q"), [offset // 8 for offset in offsets]
+
+            def set_all(value: Any) -> None:
+                note(nodes)
+                for place in places:
+                    addresses[place] = value.address
+
+        else:
+
+            def set_all(value: Any) -> None:
+                note(nodes)
+                for node, target in sites:
+                    self.set(node, target, value)
+
+        return set_all
 
     def launch(self, node: int, stream: Any) -> None:
         """Launches one node's kernel on its own."""
-        start = self._offsets[node][AXES[0]] - _GRID_OFFSET
-        function, *shape, listed = _HEADER.unpack_from(self._bytes, start)
+        function, *shape, listed = _HEADER.unpack_from(self._bytes, self._starts[node])
         check(cu.cuLaunchKernel(cu.CUfunction(function), *shape, stream, listed, 0))

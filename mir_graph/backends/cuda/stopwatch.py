@@ -14,7 +14,7 @@ class CudaStopwatch:
     """Holds a graph that grows node by node, with the parameters that the runner has now."""
 
     def __init__(self, runner: CudaRunner, regime: int) -> None:
-        self._parameters, self._stream = runner.parameters[regime], runner.queue.stream
+        self._parameters, self._stream = runner.parameters(regime), runner.queue.stream
         self._chain = KernelChain(runner.queue.context, runner.plan.nodes)
 
     def extend(self, nodes: Sequence[int]) -> None:
