@@ -23,7 +23,7 @@ from benchmarks.comparing import (
     streamed_step_us,
 )
 from benchmarks.report import LOOP, PROMPTS, TRAFFIC, Row
-from benchmarks.workloads import SHORT, Workload
+from benchmarks.workloads import SHORT, Workload, compiled
 from mir_graph.runtime import timing
 from mir_graph.runtime.prompts import Prompter
 
@@ -122,7 +122,7 @@ def schema(model: mg.Model, name: str) -> Iterator[Row]:
 
 def load(workload: Workload, prefix_cache: bool = True) -> mg.Model:
     limits = {"max_batch": BATCH, "max_context": CHAT + 2 * SHORT, "kv_tokens": 4 * (CHAT + SHORT)}
-    return mg.load(workload.request, prefix_cache=prefix_cache, progress=False, **limits)
+    return compiled(workload.request, prefix_cache=prefix_cache, **limits)
 
 
 def rows(workload: Workload = SUBJECT) -> Iterator[Row]:

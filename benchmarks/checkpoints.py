@@ -16,7 +16,7 @@ import mir_graph as mg
 from benchmarks.ceiling import share
 from benchmarks.checkpoint_files import stored_tensors, write_gguf, write_safetensors
 from benchmarks.report import HOST, Row
-from benchmarks.workloads import WORKLOADS, Timer, Workload
+from benchmarks.workloads import WORKLOADS, Timer, Workload, compiled
 from mir_graph.graph.tensor import HostArray
 
 MODEL = WORKLOADS["llama-3.1-8b"]
@@ -79,7 +79,7 @@ def written(folder: Path, name: str) -> Checkpoint:
 
 def checkpoint_rows(checkpoint: Checkpoint) -> Iterator[Row]:
     workload = checkpoint.workload
-    mg.load(checkpoint.shortened.request, progress=False).close()
+    compiled(checkpoint.shortened.request).close()
     start = time.perf_counter()
     with mg.load(checkpoint.path, progress=False) as model:
         model.step({model.sequence(): [1]}).tokens.numpy()

@@ -7,7 +7,7 @@ from statistics import median
 import mir_graph as mg
 from benchmarks.ceiling import share
 from benchmarks.report import HOST, LOOP, Row
-from benchmarks.workloads import SHORT, Workload
+from benchmarks.workloads import SHORT, Workload, compiled
 from mir_graph.runtime import timing
 
 STEPS, DRAFT_TOKENS = 32, 8
@@ -15,7 +15,7 @@ STEPS, DRAFT_TOKENS = 32, 8
 
 def load(workload: Workload, max_batch: int, max_context: int, kv_tokens: int) -> mg.Model:
     limits = {"max_batch": max_batch, "max_context": max_context, "kv_tokens": kv_tokens}
-    return mg.load(workload.request, progress=False, **limits)
+    return compiled(workload.request, **limits)
 
 
 def long_contexts(workload: Workload) -> Iterator[Row]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import mir_graph as mg
 from benchmarks.ceiling import share
 from benchmarks.report import Row
-from benchmarks.workloads import FEW_TOKENS, Timer, Workload
+from benchmarks.workloads import FEW_TOKENS, Timer, Workload, compiled
 from mir_graph.ops.experts import Experts
 from mir_graph.runtime import timing
 from mir_graph.testing.expert_reads import counted_step_bytes
@@ -19,13 +19,12 @@ def bytes_read(model: mg.Model, workload: Workload, batch: int, context: int) ->
 
 
 def model_rows(workload: Workload) -> Iterator[Row]:
-    with mg.load(
+    with compiled(
         workload.request,
         max_batch=workload.max_batch,
         max_context=workload.max_context,
         max_sequences=workload.max_batch + 8,  # Recurrent state takes memory for each.
         kv_tokens=workload.kv_tokens,
-        progress=False,
     ) as model:
         timer = Timer(
             workload, lambda prompts, n: sum(1 for _ in model.generate(prompts, max_tokens=n))

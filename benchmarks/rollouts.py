@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import mir_graph as mg
 from benchmarks.comparing import SUBJECT, cost_row, each_of, in_turns, random_ids, seconds
 from benchmarks.report import BATCHES, LOOP, PROMPTS, Row
-from benchmarks.workloads import SHORT, Workload
+from benchmarks.workloads import SHORT, Workload, compiled
 from mir_graph.backends import open_backend
 from mir_graph.backends.array import Array, Lease
 from mir_graph.runtime import timing
@@ -97,7 +97,7 @@ def leaking(workload: Workload) -> Iterator[Row]:
     with TemporaryDirectory() as folder:
         path = Path(folder) / "small.json"
         path.write_text(json.dumps(request | {"config": request["config"] | SMALL}))
-        model = mg.load(path, max_batch=1, max_step_tokens=2, max_context=64, progress=False)
+        model = compiled(path, max_batch=1, max_step_tokens=2, max_context=64)
     with model:
         weights = new_weights(model)
 
@@ -136,13 +136,12 @@ def invariance(model: mg.Model, workload: Workload) -> Iterator[Row]:
 
 def load(workload: Workload, invariant: bool = False) -> mg.Model:
     batch, context = SHAPES[0]
-    return mg.load(
+    return compiled(
         workload.request,
         invariant=invariant,
         max_batch=batch,
         max_context=SCORED + 2 * SHORT,
         kv_tokens=max(batch * (context + 16), SCORED + 2 * SHORT),
-        progress=False,
     )
 
 

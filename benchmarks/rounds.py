@@ -11,7 +11,7 @@ from unittest.mock import patch
 import mir_graph as mg
 from benchmarks.comparing import SUBJECT, cost_row, each_of, in_turns, random_ids, streamed_step_us
 from benchmarks.report import LOOP, Row
-from benchmarks.workloads import SHORT, WORKLOADS, Workload
+from benchmarks.workloads import SHORT, WORKLOADS, Workload, compiled
 from mir_graph.runtime import speculation
 from mir_graph.runtime.drafters import Drafter, LookupDrafter
 
@@ -57,7 +57,7 @@ def rows(workload: Workload = SUBJECT, draft: Workload = DRAFT) -> Iterator[Row]
     with TemporaryDirectory() as folder:
         path = Path(folder) / "draft.json"
         path.write_text(json.dumps(request | {"config": request["config"] | _PACKING, "seed": 1}))
-        model = mg.load(workload.request, draft=path, progress=False, **limits)
+        model = compiled(workload.request, draft=path, **limits)
     with model:
         by_model = f"{workload.name} with {draft.name} in 4 bits", model._handle.drafter
         with model._handle.turn() as engine:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+import mir_graph as mg
 from benchmarks.report import BATCHES, ONE, PROMPTS, TRAFFIC, Row
 from mir_graph.files import data_folder
 
@@ -100,6 +101,13 @@ USUAL_MODELS = (
     "gpt-oss-20b",
     "qwen3-30b-a3b-4bit",
 )
+
+
+def compiled(request: Path, **options: Any) -> mg.Model:
+    """A model that has no kernel left to compile."""
+    model = mg.load(request, progress=False, **options)
+    model.wait_for_kernels()
+    return model
 
 
 class Timer:

@@ -77,6 +77,7 @@ def load(backend, tiny):
 
     def load(name="llama", **options):
         models.append(mg.load(tiny(name), backend=backend, **{"max_context": 256, **options}))
+        models[-1].wait_for_kernels()
         return models[-1]
 
     yield load

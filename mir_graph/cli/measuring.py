@@ -36,6 +36,7 @@ def measure(
         kv_tokens=pages * PAGE_SLOTS,
         **load_options,
     ) as model:
+        model.wait_for_kernels()
         prefill_ms = None
         if prefill:
             note(f"timing a prompt of {prefill:,} tokens")

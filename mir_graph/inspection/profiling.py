@@ -31,6 +31,7 @@ def _profile_model(
         "kv_tokens": batch * pages_for(context + new) * PAGE_SLOTS,
     }
     with load(name, **sizes | options) as model:
+        model.wait_for_kernels()
         if context:
             sequences = filled_sequences(model, batch, context)
         else:

@@ -24,6 +24,7 @@ class ReplicaActor:
     def start(self, name: str, options: dict[str, Any]) -> int:
         """Returns `max_context`."""
         self._model, self._version = load(name, **options), 0
+        self._model.wait_for_kernels()
         return self._model.max_context
 
     def catch_up(self, updates: list[Update]) -> None:

@@ -306,6 +306,15 @@ class Model:
         jobs = make_jobs(self._handle, self._prompter, many, options, order)
         return Generation(self._handle, jobs, top)
 
+    def wait_for_kernels(self) -> None:
+        """Returns once every kernel is in the cache on disk, so that no step waits for one.
+
+        `load` leaves those that are missing to compile in the background. Closing stops that.
+        """
+        with self._handle.lock:
+            backend = self._handle.engine().backend
+        backend.wait_for_kernels()
+
     def update_weights(
         self, weights: abc.Mapping[str, Any] | abc.Iterable[tuple[str, Any]]
     ) -> None:

@@ -51,9 +51,7 @@ def launch_seconds(backend: Backend, instance: Instance, launches: int = 4) -> f
 
 
 def filled_sequences(model: Model, batch: int, context: int) -> list[Sequence]:
-    """Sequences of random tokens, each on pages of its own, in a model that is done compiling."""
-    with model._handle.turn() as engine:
-        engine.backend.wait_for_kernels()
+    """Sequences of random tokens, each on pages of its own."""
     sequences = [model.sequence() for _ in range(batch)]
     ids = np.random.default_rng(0).integers(model.vocab_size, size=(batch, context))
     model.step(dict(zip(sequences, ids, strict=True))).tokens.numpy()

@@ -12,6 +12,7 @@ from tests.runtime.test_step import TOKENS, assert_at
 
 pytest.importorskip("cuda.bindings")
 from mir_graph.backends.cuda import backlog, compiler
+from mir_graph.backends.cuda.modules import kernels_of
 
 KERNELS = [kernel("copy_rows", THREADS=32 * count) for count in range(1, 6)]
 
@@ -90,6 +91,17 @@ begun.wait()
 def test_an_exit_waits_only_for_the_kernels_that_were_begun():
     done = subprocess.run([sys.executable, "-c", EXITS], capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("0\n", "")
+
+
+@pytest.mark.gpu
+def test_waiting_leaves_every_kernel_in_the_cache(tiny, monkeypatch, tmp_path):
+    monkeypatch.setenv("MIR_GRAPH_CACHE", str(tmp_path))
+    with mg.load(tiny(), backend="cuda", max_context=64, max_batch=2, max_step_tokens=8) as model:
+        assert_at(model.step({model.sequence(): TOKENS[:7]}).logits, [6])
+        model.wait_for_kernels()
+        for plan in model.plans.values():
+            for each in kernels_of(plan.regimes):
+                assert compiler.is_cached(each, plan.device.architecture)
 
 
 @pytest.mark.gpu

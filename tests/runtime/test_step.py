@@ -239,6 +239,7 @@ def test_the_stated_maximums_are_accepted(tiny):
 @pytest.mark.gpu
 def test_queued_steps_each_see_their_own_input(tiny):
     with mg.load(tiny(), backend="cuda", max_batch=64, max_context=2048) as model:
+        model.wait_for_kernels()  # loading one would wait for the stalled stream
 
         def queue():
             sequences = [model.sequence() for _ in range(40)]
