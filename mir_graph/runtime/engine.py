@@ -199,9 +199,9 @@ class Engine:
     ) -> None:
         """That launch again with other `ids`. If it fails, the tracks are as they were."""
         try:
-            for track, token in zip(tracks, ids, strict=True):
+            for index, track in enumerate(tracks):
                 track.computed += 1
-                track.tokens.append(token)
+                track.tokens.append(ids[index])
             self.decode.launch_again(lease.buffers, "message", records + ids)
             lease.ready.record()
         except BaseException:
