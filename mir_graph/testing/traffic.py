@@ -62,8 +62,8 @@ class Traffic:
                         tokens = batch = min(draw(rng, regime.low, regime.high), self._most_open)
                     chosen = self._step(batch, tokens, is_prompt)
                     yield
-                if not is_prompt and regime.high == 1 and self._model.max_context > 1:
-                    yield from self._repeat(chosen[0])
+            if self._model.max_context > 1:
+                yield from self._repeat(chosen[0])
 
     def _repeat(self, sequence: Sequence) -> Iterator[None]:
         """Two steps on one page with nothing between, of which the second takes the short way."""

@@ -47,8 +47,8 @@ def test_edits_through_the_binding_table_equal_a_fresh_layout(tiny, monkeypatch)
                 [4, 5, 6] if name == "message" else Buffer(index << 32, (1 << 21,), "uint8", None)
             )
 
-        edited = parameters.Parameters(regime.launches, defaultdict(int), old, before, None)
-        snapshot, earlier = edited.snapshot(), as_the_driver_reads(edited, regime.launches)
+        edited = parameters.Parameters(regime.launches, old, before, None)
+        earlier = as_the_driver_reads(edited, regime.launches)
         for name, sites in regime.bindings.items():
             if name not in new:
                 edited.setter(sites)(after[name])
@@ -56,16 +56,19 @@ def test_edits_through_the_binding_table_equal_a_fresh_layout(tiny, monkeypatch)
             for node, target in sites:
                 value = evaluate(regime.launches[node].value_at(target), new)
                 edited.setter([(node, target)])(max(1, value) if target in AXES else value)
-        fresh = parameters.Parameters(regime.launches, defaultdict(int), new, after, None)
+        fresh = parameters.Parameters(regime.launches, new, after, None)
         seen = as_the_driver_reads(fresh, regime.launches)
         assert as_the_driver_reads(edited, regime.launches) == seen
         assert seen[0][2][0][:24] == struct.pack("<Q4i", 0, 3, 4, 5, 6)
         nodes = [node for node, launch in enumerate(regime.launches) if launch]
         changed = {node for node, a, b in zip(nodes, earlier, seen, strict=True) if a != b}
-        assert edited.changed_since(snapshot) == changed
-        snapshot = edited.snapshot()
-        edited.set(nodes[-1], AXES[0], 12345)
-        assert edited.changed_since(snapshot) == {nodes[-1]}
+        bound = {node for sites in regime.bindings.values() for node, _ in sites}
+        assert changed <= set().union(*edited.edited) == bound
+        functions = {regime.launches[node].kernel: 64 * (1 + node) for node in nodes}
+        edited.link(functions)
+        assert as_the_driver_reads(edited, regime.launches) == seen
+        for node in nodes:
+            assert int(edited.nodes[node].func) == functions[regime.launches[node].kernel]
 
 
 def test_a_replayed_node_holds_what_a_fresh_launch_would_take(tiny, monkeypatch):
@@ -84,7 +87,7 @@ def test_a_replayed_node_holds_what_a_fresh_launch_would_take(tiny, monkeypatch)
         def fresh(self, regime):
             launches = plan.regimes[regime].launches
             named = bindings.buffers | self.internal[regime] | bindings.messages
-            block = parameters.Parameters(launches, defaultdict(int), bindings.values, named, None)
+            block = parameters.Parameters(launches, bindings.values, named, None)
             nodes = [node for node, launch in enumerate(launches) if launch]
             return dict(zip(nodes, as_the_driver_reads(block, launches), strict=True))
 
