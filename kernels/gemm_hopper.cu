@@ -30,8 +30,8 @@ constexpr int STAGGER_ROWS = 768;  // whole tiles, and whole pairs of them
 constexpr int EVEN_REGISTERS = 168, COPY_REGISTERS = 40, MATH_REGISTERS = 232;
 static_assert(!LENDS || THREADS == 384, "those counts are for three warpgroups");
 
-template <int COUNT> __device__ inline void meet(int barrier) {
-  asm volatile("bar.sync %0, %1;" :: "r"(barrier), "n"(COUNT) : "memory");
+__device__ inline void meet(int barrier) {
+  asm volatile("bar.sync %0, %1;" :: "r"(barrier), "n"(THREADS) : "memory");
 }
 
 template <int FROM, int TO> __device__ inline void change_registers() {
@@ -262,7 +262,8 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_DIMS void g
     }
     if (INPUT_WARP && threadIdx.x == 32 * MATH_WARPS) copy_inputs();
     __syncwarp();
-    if constexpr (LENDS) meet<THREADS>(2);  // or it might take its registers back before they were borrowed
+    meet(1);  // racecheck misjudges a warp that has skipped a barrier
+    if constexpr (LENDS) meet(2);  // or it might take its registers back before they were borrowed
     change_registers<COPY_REGISTERS, EVEN_REGISTERS>();
   } else {
     change_registers<EVEN_REGISTERS, MATH_REGISTERS>();
@@ -270,13 +271,13 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_DIMS void g
     __syncwarp();
     float sums[TOKENS / 2] = {};
     multiply(sums);
-    meet<32 * MATH_WARPS>(1);  // every warp is done with the ring
+    meet(1);  // every warp is done with the ring
 #pragma unroll
     for (int i = 0; i < TOKENS / 2 && FP8_OPERANDS; i++) sums[i] *= scales_of_tokens[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
 #pragma unroll
     for (int i = 0; i < TOKENS / 8; i++) spill_fragment(spilled, 16 * warp, 8 * i, sums + 4 * i);
     change_registers<MATH_REGISTERS, EVEN_REGISTERS>();
-    if constexpr (LENDS) meet<THREADS>(2);
+    if constexpr (LENDS) meet(2);
   }
   wait_for_inputs();
   const Epilogue epilogue{pick(tile.matrix, bias0, bias1, bias2), bias1, residual,
