@@ -189,10 +189,10 @@ class Engine:
 
         The eager twin never does, so that it stays a check on `repeat`.
         """
-        last = self._last_shape
-        if self._eager or last is None:
+        if self._eager or self._last_shape is None:
             return False
-        return last[:2] == (self.decode, sequences) and SKIPS_SAMPLER not in last[5]
+        instance, tokens, _, _, _, switches, _, _ = self._last_shape
+        return instance is self.decode and tokens == sequences and SKIPS_SAMPLER not in switches
 
     def repeat(
         self, tracks: list[Track], records: list[int], ids: list[int], lease: OutputLease

@@ -309,7 +309,7 @@ class Model:
     def wait_for_kernels(self) -> None:
         """Returns once every kernel is in the cache on disk, so that no step waits for one.
 
-        `load` leaves those that are missing to compile in the background. Closing stops that.
+        `load` leaves those that are missing to compile in the background, while the model lives.
         """
         with self._handle.lock:
             backend = self._handle.engine().backend

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mir_graph as mg
+from mir_graph.runtime import sampler
 from mir_graph.runtime.engine import Engine
 from tests.harness import assert_same_bits
 from tests.runtime.judge import on_reference
@@ -82,6 +83,17 @@ def test_a_bad_step_is_refused_after_a_repeated_one(load, repeats):
     assert len(repeats) == 3
     with pytest.raises(mg.UsageError, match="max_context is 6"):
         model.step({sequence: None})
+
+
+@on_reference
+def test_a_step_that_sampled_apart_is_not_repeated(load, monkeypatch):
+    monkeypatch.setattr(sampler, "_LATE_BYTES", 1)
+    model = load()
+    sequence = model.sequence()
+    model.step({sequence: TOKENS[:3]})
+    sequence.allow([7])
+    outputs = [model.step({sequence: [token]}) for token in TOKENS[3:7]]
+    assert [output.tokens.numpy()[0] for output in outputs] == [7] * 4
 
 
 @on_reference
