@@ -56,6 +56,7 @@ template <int COUNT> struct Ring {
   __device__ Barrier* done(u32 use) { return filled + use % COUNT; }
   __device__ void acquire(u32 use) { done(use)->wait(use / COUNT); }
   __device__ void release(u32 use) {
+    __syncwarp();  // one lane speaks for the reads of all
     if (threadIdx.x % 32 == 0) drained[use % COUNT].arrive();
   }
 };

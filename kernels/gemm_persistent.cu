@@ -257,6 +257,7 @@ extern "C" __global__ __launch_bounds__(MATH_THREADS + 128, 1) CLUSTER_DIMS void
     for (u32 turn = 0;; turn++) {
       ring.acquire();
       const Tile tile = notes[turn % 2];
+      __syncwarp();  // two lanes release the stage, and with it the note, for all
       if (!__shfl_sync(ALL_LANES, tile.n, 0)) break;
       const int token = warp * 16 + lane / 4 + lane % 2 * 8, column = lane % 4 / 2 * 8;
       const int out_row = GROUPS && targets && token < tile.tokens ? targets[tile.first_token + token] : tile.first_token + token;
