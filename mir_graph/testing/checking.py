@@ -9,6 +9,8 @@ from mir_graph.backends.instance import Instance
 from mir_graph.backends.parts import counter_reset, counters, launch_part
 from mir_graph.graph.op import Use
 from mir_graph.graph.tensor import NUMPY_TYPES, HostArray
+from mir_graph.ops.log_probs import LogProbs
+from mir_graph.ops.sample import Sample
 from mir_graph.testing.compare import measure
 from mir_graph.testing.faults import Fault, FaultFound, Kind, spelled
 from mir_graph.testing.poison import Poisoner, as_bytes, scratch, stray_write
@@ -18,6 +20,7 @@ from mir_graph.testing.views import POISON, Unit, View, bits, lacks_definition
 _THOROUGH_WEIGHT_BYTES = 1 << 30
 _WATCHED_BYTES = 64 << 20  # the most that a launch copies to look for stray writes in the arena
 _FP8_STEP = 2.0**-3
+_LOG_ROUNDING = 1e-5  # of a log-probability in float32, however small it is
 
 
 def _first_change(actual: HostArray, expected: HostArray) -> str | None:
@@ -117,6 +120,9 @@ class Checker:
             error, at = measure(ours, theirs)
             if got.dtype == NUMPY_TYPES["fp8"] and error <= _FP8_STEP / 2:
                 continue  # a value close to halfway may round to either neighbour
+            is_chance = isinstance(unit.written()[name], Sample | LogProbs) and got.dtype == "f4"
+            if is_chance and np.allclose(got, wanted, rtol=0, atol=_LOG_ROUNDING):
+                continue  # a sure token's is a small difference of large logits
             self.worst_error = max(self.worst_error, error)
             if error > self._tolerance:
                 index = np.argwhere(changed)[at[0]].tolist() if name in updated else list(at)

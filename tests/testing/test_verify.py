@@ -9,9 +9,12 @@ import mir_graph as mg
 from mir_graph import ops
 from mir_graph.backends.reference import ReferenceRunner
 from mir_graph.backends.replay import Replay
+from mir_graph.graph.graph import apply
+from mir_graph.ops.log_probs import LogProbs
 from mir_graph.testing import verify
 from mir_graph.testing.checking import Checker
 from mir_graph.testing.verifying import drive_graph
+from mir_graph.testing.views import View
 from tests.backends.test_executor import doubler, example
 from tests.ops.test_custom import SIGNATURE, SOURCE, definition, graph_with, rule
 from tests.testing.plans import block, edit_launch, edit_regimes, node_of
@@ -101,13 +104,28 @@ def test_a_rebind_that_the_executor_skips_in_a_model_is_named(backend, tiny, mon
 
 @pytest.mark.parametrize("seed", range(2))
 def test_a_rebind_that_a_repeated_step_skips_is_named(backend, tiny, monkeypatch, seed):
-    def swap_all_but_the_outputs(replay, buffers, *message, swap=Replay.swap):
-        replay._bindings.buffers.update(buffers)
+    def swap_all_but_the_logits(replay, buffers, *message, swap=Replay.swap):
+        replay._bindings.buffers["logits"] = buffers["logits"]
         swap(replay, buffers, *message)
 
-    monkeypatch.setattr(Replay, "swap", swap_all_but_the_outputs)
+    monkeypatch.setattr(Replay, "swap", swap_all_but_the_logits)
     (fault,) = verify(tiny(), backend=backend, seed=seed).faults
     assert (fault.kind, fault.node) == ("replay", "logits")
+
+
+@pytest.mark.parametrize(("gap", "is_sound"), [(1e-6, True), (1e-4, False)])
+def test_a_sure_tokens_log_probability_may_differ_only_by_rounding(monkeypatch, gap, is_sound):
+    def define_otherwise(view, *given, define=View.define):
+        found = define(view, *given)
+        return found | {"out": found["out"] + np.float32(gap)}
+
+    monkeypatch.setattr(View, "define", define_otherwise)
+    g = mg.Graph()
+    tensors = {"logits": g.input("x", (1, 2), "float32"), "logit_rows": g.input("r", (1,), "int32")}
+    tokens, out = apply(LogProbs, ("tokens", "out"), **tensors)
+    g.output("tokens", tokens), g.output("out", out)
+    result = verify(g, backend="reference", steps=1, inputs={"x": [[20.0, 9.5]], "r": [0]})
+    assert [fault.kind for fault in result.faults] == ([] if is_sound else ["kernel"])
 
 
 def test_overlapping_buffers_are_named(backend):
