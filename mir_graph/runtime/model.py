@@ -307,7 +307,7 @@ class Model:
         return Generation(self._handle, jobs, top)
 
     def wait_for_kernels(self) -> None:
-        """Returns once every kernel is in the cache on disk, so that no step waits for one.
+        """Returns once the kernels of its `plans` are compiled, so that no step waits for them.
 
         `load` leaves those that are missing to compile in the background, while the model lives.
         """

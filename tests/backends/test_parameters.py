@@ -69,6 +69,9 @@ def test_edits_through_the_binding_table_equal_a_fresh_layout(tiny, monkeypatch)
         assert as_the_driver_reads(edited, regime.launches) == seen
         for node in nodes:
             assert int(edited.nodes[node].func) == functions[regime.launches[node].kernel]
+        edited.edited.clear()
+        edited.setter([(nodes[-1], AXES[0])])(12345)
+        assert edited.edited == {frozenset([nodes[-1]])}
 
 
 def test_a_replayed_node_holds_what_a_fresh_launch_would_take(tiny, monkeypatch):
