@@ -78,6 +78,7 @@ def main() -> None:
     parser.add_argument("request", type=Path)
     parser.add_argument("variants", nargs="*")
     parser.add_argument("--batch", type=int, nargs="+", default=[1])
+    parser.add_argument("--tokens", type=int, default=1, help="of each sequence in a step")
     parser.add_argument("--context", type=int, default=320)
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--nodes", type=int, nargs="*", default=[], help="batches to profile")
@@ -85,13 +86,17 @@ def main() -> None:
     parser.add_argument("--compile-only", action="store_true")
     args = parser.parse_intermixed_args()
 
-    limits = {"max_batch": max(args.batch), "max_context": args.context + len(args.batch)}
-    limits["max_step_tokens"] = max(*args.batch, 8)
+    limits = {
+        "max_batch": max(args.batch),
+        "max_context": args.context + args.tokens * len(args.batch),
+        "max_step_tokens": max(args.tokens * max(args.batch), 8),
+    }
     with tempfile.TemporaryDirectory() as folder:
         request = shortened(args.request, args.layers, folder)
         model = mg.load(request, backend="cuda", invariant=args.invariant, **limits)
     engine, rng = model._handle.engine(), np.random.default_rng(0)
-    backend, source, variants = engine.backend, engine.instances["decode"], ["", *args.variants]
+    backend, variants = engine.backend, ["", *args.variants]
+    source = engine.instances["decode" if args.tokens == 1 else "chunks"]
     plans = {variant: replanned(source.plan, variant) for variant in variants}
     regimes = [regime for plan in plans.values() for regime in plan.regimes]
     with backend.active:  # compiles all variants side by side
@@ -104,7 +109,9 @@ def main() -> None:
     model.step({sequence: rng.integers(VOCABULARY, size=args.context) for sequence in sequences})
     rows, profiles = [(variant, []) for variant in (*variants, "")], []
     for batch in args.batch:
-        output = model.step({s: rng.integers(VOCABULARY, size=1) for s in sequences[:batch]})
+        output = model.step(
+            {each: rng.integers(VOCABULARY, size=args.tokens) for each in sequences[:batch]}
+        )
         output.tokens.numpy()
         bound = source.bindings
         given = bound.values | bound.buffers | {n: list(m) for n, m in bound.messages.items()}
