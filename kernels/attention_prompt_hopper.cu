@@ -150,7 +150,8 @@ __device__ inline void copy_job(const Job& job, u32 turn, const PageList<PAGE_SL
                          [&](u32, u32 row, u32 chunk) { return chunk_in(tiles.queries, row, chunk); });
   commit_copies();
   wait_for_copies<0>();
-  announce(rings.queries.done(turn));
+  publish_barriers();
+  rings.queries.done(turn)->arrive();  // every lane, since racecheck credits a copy only to the lane that made it
   keys.finish();
 
 #pragma unroll 1
@@ -252,7 +253,7 @@ extern "C" __global__ __launch_bounds__(MATH_THREADS + 128, 1) void attention_pr
   Tiles& tiles = *reinterpret_cast<Tiles*>(dynamic + (-shared_address(dynamic) & 1023));
   __shared__ Rings rings;
   __shared__ Notes notes;
-  if (threadIdx.x == MATH_THREADS) rings.init(COPY_WARPS);
+  if (threadIdx.x == MATH_THREADS) rings.init(32 * COPY_WARPS, COPY_WARPS);
   __syncthreads();
   wait_for_inputs();
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
@@ -274,7 +275,7 @@ extern "C" __global__ __launch_bounds__(MATH_THREADS + 128, 1) void attention_pr
     }
     rings.queries.reserve(turn);
     if (threadIdx.x == MATH_THREADS) notes.jobs[turn % 2].item.rows = 0;
-    announce(rings.queries.done(turn));
+    rings.queries.done(turn)->arrive();
   } else {
     share_registers<false>();
     const ScoreScale score_scale(scale * key_scale, soft_cap);
@@ -297,7 +298,8 @@ extern "C" __global__ __launch_bounds__(MATH_THREADS + 128, 1) void attention_pr
       }
       bool masks;
       const auto look = [&](int step) {
-        const uint4 absent = notes.absent[(first + step) % STAGES];
+        // Read by the lane that releases it: racecheck loses the others' reads at the wait for products.
+        const uint4 absent = threadIdx.x % 32 ? uint4{} : notes.absent[(first + step) % STAGES];
         const bool at_edge = own[0] - step * TILE < TILE - 1 || own[1] - step * TILE >= reach;
         masks = __any_sync(ALL_LANES, (absent.x | absent.y | absent.z | absent.w) || at_edge);
       };

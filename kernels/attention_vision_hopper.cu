@@ -63,7 +63,7 @@ extern "C" __global__ __launch_bounds__(MATH_THREADS + 128, 1) void attention_vi
     prefetch_map(&query);
     prefetch_map(&keys);
     prefetch_map(&values);
-    rings.init(1);
+    rings.init(1, 1);
   }
   __syncthreads();
   wait_for_inputs();

@@ -65,8 +65,8 @@ struct Rings {
   Ring<1> queries;
   Ring<STAGES> keys, values;
 
-  __device__ void init(int fillers) {
-    queries.init(fillers);
+  __device__ void init(int query_fillers, int fillers) {
+    queries.init(query_fillers);
     keys.init(fillers);
     values.init(fillers);
     publish_barriers();

@@ -30,8 +30,9 @@ constexpr int STAGGER_ROWS = 768;  // whole tiles, and whole pairs of them
 constexpr int EVEN_REGISTERS = 168, COPY_REGISTERS = 40, MATH_REGISTERS = 232;
 static_assert(!LENDS || THREADS == 384, "those counts are for three warpgroups");
 
+// As __syncthreads, for warps that are in different branches.
 __device__ inline void meet(int barrier) {
-  asm volatile("bar.sync %0, %1;" :: "r"(barrier), "n"(THREADS) : "memory");
+  asm volatile("barrier.sync %0, %1;" :: "r"(barrier), "n"(THREADS) : "memory");
 }
 
 template <int FROM, int TO> __device__ inline void change_registers() {

@@ -26,7 +26,9 @@ struct RowSums {
     if constexpr (SLICES > 1) {
       __shared__ Place own[2];
       places = own;
-      if (threadIdx.x < 2) own[threadIdx.x].filled.init(1);
+      // A loop, since synccheck takes an initialization that is predicated off for one that ran.
+#pragma unroll 1
+      for (u32 i = threadIdx.x; i < 2; i += THREADS) own[i].filled.init(1);
       sync_cluster();
     }
   }
