@@ -81,8 +81,10 @@ class CudaRunner(Runner):
         return Parameters(launches, values, named, self._staging)
 
     def _pack_one(self, regime: int, node: int) -> Parameters:
-        self._load_regime(regime)
-        parameters = self._pack(regime, [self.plan.regimes[regime].launches[node]])
+        launch = self.plan.regimes[regime].launches[node]
+        if launch and launch.kernel in self._unloaded:
+            self._load_regime(regime)
+        parameters = self._pack(regime, [launch])
         parameters.link(self._modules.functions)
         return parameters
 
