@@ -38,6 +38,7 @@ struct Prefixes {
           common = min(common, ours[page] == theirs[page] ? both : page);
       }
       common = -warp_reduce<TEAM>(-common, Max());
+      __syncwarp();  // the team has read the leader that its first lane may replace
       if (first == s || threadIdx.x % TEAM) continue;
       if (common >= least) atomicMin(pages + first, common);
       else leader[s] = s;

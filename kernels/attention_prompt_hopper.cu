@@ -175,15 +175,16 @@ __device__ inline void copy_job(const Job& job, u32 turn, const PageList<PAGE_SL
 __device__ inline u32 bits_from(int count) { return __funnelshift_lc(0, ~0u, max(count, 0)); }
 
 // Hides a tile's absent tokens, those more than `further` after a row's own, and those before its
-// window. A row's own token is given from the tile's start.
+// window. The first lane knows which are absent. A row's own token is given from the tile's start.
 __device__ inline void mask(Scores& scores, uint4 absent, const int (&own)[2], const int (&further)[2], int reach) {
   const u32 words[COPY_WARPS] = {absent.x, absent.y, absent.z, absent.w};
 #pragma unroll
   for (int w = 0; w < COPY_WARPS; w++) {
+    const u32 word = __shfl_sync(ALL_LANES, words[w], 0);
 #pragma unroll
     for (int h = 0; h < 2; h++) {
       const int after = own[h] + 1 - w * WARP_TOKENS;
-      const u32 hidden = (words[w] | bits_from(after + further[h]) | ~bits_from(max(after, 0) - reach)) >> (threadIdx.x % 4 * 2);
+      const u32 hidden = (word | bits_from(after + further[h]) | ~bits_from(max(after, 0) - reach)) >> (threadIdx.x % 4 * 2);
 #pragma unroll
       for (int i = 0; i < WARP_TOKENS / 4; i++) {
         float& score = scores[w * WARP_TOKENS / 8 + i / 2][2 * h + i % 2];
@@ -297,15 +298,16 @@ extern "C" __global__ __launch_bounds__(MATH_THREADS + 128, 1) void attention_pr
           resume(softmax, h, handovers[flat_row(job.item, min(row + 8 * h, job.item.rows - 1), job.kv_head())].own);
       }
       bool masks;
+      // Only the lane that releases a stage reads its note, since racecheck does not always credit the others.
+      const auto absent_at = [&](int step) { return threadIdx.x % 32 ? uint4{} : notes.absent[(first + step) % STAGES]; };
       const auto look = [&](int step) {
-        // Read by the lane that releases it: racecheck loses the others' reads at the wait for products.
-        const uint4 absent = threadIdx.x % 32 ? uint4{} : notes.absent[(first + step) % STAGES];
+        const uint4 absent = absent_at(step);
         const bool at_edge = own[0] - step * TILE < TILE - 1 || own[1] - step * TILE >= reach;
         masks = __any_sync(ALL_LANES, (absent.x | absent.y | absent.z | absent.w) || at_edge);
       };
       const auto adjust = [&](int step, Scores& scores) {
         if constexpr (SOFT_CAP) score_scale.cap<false>(scores);
-        if (masks) mask(scores, notes.absent[(first + step) % STAGES], {own[0] - step * TILE, own[1] - step * TILE}, further, reach);
+        if (masks) mask(scores, absent_at(step), {own[0] - step * TILE, own[1] - step * TILE}, further, reach);
       };
       attend_tiles<TAKES_OVER>(softmax, tiles, rings, warpgroup, first, steps, score_scale.to_base_2, look, adjust);
       first += steps;
