@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs GPU tests under compute-sanitizer.
-#   tests/sanitize.sh memcheck|racecheck PYTEST_ARGUMENTS
+#   tests/sanitize.sh memcheck|racecheck|synccheck PYTEST_ARGUMENTS
 # Give pytest at most -n 8: with many more workers, the sanitizer's start hangs.
 set -euo pipefail
 tool=$1
