@@ -40,6 +40,7 @@ class ProductTuning:
     ring_expert_bytes: int = 12 << 20  # the most that a token's routes take of one stack
 
     prefetch_bytes: int = 6 << 20  # of the next product's weights, which a streamed one asks L2 for
+    batch_prefetch_bytes: int = 3 << 20  # instead, for several tokens
 
     guess_bytes: int = 36 << 20  # of experts, which L2 is asked for before the routes are known
     guess_pace: float = 1.2  # as `gemv_pace`
@@ -65,8 +66,11 @@ class ProductTuning:
     batch_dense_warps: int = 16  # on an SM
     batch_expert_warps: int = 16
     batch_ring_bytes: int = 84 * 1024  # on an SM, which leaves room for attention to start
+    batch_long_ring_bytes: int = 84 * 1024  # instead, for a long product
+    batch_long_tiles: int = 8  # for each warp, from which it is that
     batch_deep_ring_bytes: int = 206 * 1024  # instead, for 3 to 8 tokens through long rows of bf16
     batch_deep_columns: int = 4096  # from which a row is that long
+    batch_deep_pass_tiles: int = 4  # the fewest in a pass, before that ring gives up a stage
     batch_expert_ring_bytes: int = 140 * 1024
     batch_expert_block_bytes: int = 98 * 1024  # the most of that for one block
     batch_sums_bytes: int = 40 * 1024  # on an SM

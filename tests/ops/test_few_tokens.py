@@ -58,6 +58,27 @@ def test_an_mlp_takes_in_its_norm_for_up_to_eight_tokens(backend, form, offset):
             assert_close(runner.read("out"), expected[:tokens], 6)
 
 
+@pytest.mark.gpu
+def test_a_deep_ring_goes_on_filling_between_passes():
+    """Its stages and sums leave next to none of an SM's shared memory."""
+    case, x = Case(), normal(0, 8, 4096)
+    gain = 2.0 ** (np.arange(4096) % 3 - 1)  # so that x takes it with no rounding
+    stream = case.input("x", x, rows=case.graph.variable("tokens", 5, 8))
+    (gate, g), (up, u) = (case.matrix(name, (9800, 4096), "bf16") for name in ("gate", "up"))
+    normed = ops.rms_norm(stream, case.weight("gain", gain))
+    case.graph.output("out", ops.gated_activation(ops.linear(normed, gate), ops.linear(normed, up)))
+    (launch,) = mg.plan(case.graph, device="h100").regimes[0].launches
+    constants = dict(launch.kernel.constants)
+    assert [constants[name] for name in ("STAGES", "PASS_TILES", "PAIRS")] == [3, 5, 8 * 10]
+    h = rms_norm(x, gain)
+    expected = silu(h @ g.T) * (h @ u.T)
+    with executor(case.graph, "cuda", case.data) as runner:
+        for tokens in (5, 8):
+            poison(runner)
+            runner.launch(tokens=tokens)
+            assert_close(runner.read("out"), expected[:tokens], 6)
+
+
 @pytest.mark.parametrize("tokens", [3, 12, 40])
 def test_an_expert_that_every_route_takes(backend, tokens):
     """It needs several passes over its weights, and a token may name it twice."""

@@ -96,18 +96,24 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
     route_count = tokens * t.ids.width if stacked else 1
     counts = 4 * round_up(routes.constants["EXPERTS"] + 1, 32)
     segments = counts + (4 * routes.constants["ROUTED"] + 2) * round_up(route_count, 32) + 32
-    tables, room = gains + per_column + segments, device.shared_bytes // per_sm - 1024
-    ring = (tuning.batch_deep_ring_bytes if deep else tuning.batch_ring_bytes) // per_sm
+    tables = gains + per_column + segments
+    room = device.shared_bytes if deep else device.shared_bytes // per_sm - 1024
+    items, ring_stage = ceil_div(spans, warps) * run, warps * stage_bytes
+    is_long = items >= tuning.batch_long_tiles
+    usual_ring = tuning.batch_long_ring_bytes if is_long else tuning.batch_ring_bytes
+    ring = (tuning.batch_deep_ring_bytes if deep else usual_ring) // per_sm
     if stacked:
         ring = min(tuning.batch_expert_ring_bytes // per_sm, tuning.batch_expert_block_bytes)
-    items, ring_stage = ceil_div(spans, warps) * run, warps * stage_bytes
     stages = max(1, min(items, ring // ring_stage))
 
+    tile_sums = warps * 16 * columns * 4
     most_sums = min(tuning.batch_sums_bytes // per_sm, room // 4)
-    if per_sm == 1:  # a pass ends in about 0.8 µs of waiting, so it is worth a deep ring's stage
+    spare = room - tables - ring_stage * stages
+    if deep and spare >= tuning.batch_deep_pass_tiles * tile_sums:
+        most_sums = min(tuning.batch_alone_sums_bytes, spare)
+    elif per_sm == 1:  # a pass ends in about 0.8 µs of waiting, so it is worth a deep ring's stage
         spare = room - tables - ring_stage * (min(stages, 2) if deep else stages)
         most_sums = max(most_sums, min(tuning.batch_alone_sums_bytes, spare))
-    tile_sums = warps * 16 * columns * 4
     pass_tiles = max(1, min(most_sums // tile_sums, 16 * warps // columns))
     pass_tiles = ceil_div(run, ceil_div(run, pass_tiles))
     beside = pass_tiles * tile_sums + tables

@@ -35,15 +35,16 @@ def with_prefetch(
     context: Context, anchor: int, launch: Launch, following: Launch, is_next: bool
 ) -> Launch:
     """Past other nodes, such as attention, it pays only for several tokens and packed weights."""
-    flow = context.flow
+    flow, tuning = context.flow, context.tuning
+    is_batch = context.most(flow.operands[anchor].x.rows) > 1
     pointers = {f"next_{part}": following.arguments[f"{part}0"] for part in _PARTS}
     codes, scales, _ = (
         flow.tensors[p.buffer].bytes_at({}) if isinstance(p, Pointer) and p.buffer else 0
         for p in pointers.values()
     )
-    if not (is_next or (scales and context.most(flow.operands[anchor].x.rows) > 1)):
+    if not (is_next or (scales and is_batch)):
         return launch
-    asked = min(context.tuning.prefetch_bytes, codes)
+    asked = min(tuning.batch_prefetch_bytes if is_batch else tuning.prefetch_bytes, codes)
     sharers = max(1, min(context.most(launch.grid[0]), _MOST_SHARERS))
     shares = (Scalar(size * asked // codes // sharers // 16 * 16) for size in (codes, scales))
     return replace(
