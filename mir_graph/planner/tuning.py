@@ -66,8 +66,6 @@ class ProductTuning:
     batch_dense_warps: int = 16  # on an SM
     batch_expert_warps: int = 16
     batch_ring_bytes: int = 84 * 1024  # on an SM, which leaves room for attention to start
-    batch_long_ring_bytes: int = 84 * 1024  # instead, for a long product
-    batch_long_tiles: int = 8  # for each warp, from which it is that
     batch_deep_ring_bytes: int = 206 * 1024  # instead, for 3 to 8 tokens through long rows of bf16
     batch_deep_columns: int = 4096  # from which a row is that long
     batch_deep_pass_tiles: int = 4  # the fewest in a pass, before that ring gives up a stage

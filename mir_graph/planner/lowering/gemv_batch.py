@@ -98,12 +98,10 @@ def through_columns(context: Context, group: Group, p: Projections) -> Launch:
     segments = counts + (4 * routes.constants["ROUTED"] + 2) * round_up(route_count, 32) + 32
     tables = gains + per_column + segments
     room = device.shared_bytes if deep else device.shared_bytes // per_sm - 1024
-    items, ring_stage = ceil_div(spans, warps) * run, warps * stage_bytes
-    is_long = items >= tuning.batch_long_tiles
-    usual_ring = tuning.batch_long_ring_bytes if is_long else tuning.batch_ring_bytes
-    ring = (tuning.batch_deep_ring_bytes if deep else usual_ring) // per_sm
+    ring = (tuning.batch_deep_ring_bytes if deep else tuning.batch_ring_bytes) // per_sm
     if stacked:
         ring = min(tuning.batch_expert_ring_bytes // per_sm, tuning.batch_expert_block_bytes)
+    items, ring_stage = ceil_div(spans, warps) * run, warps * stage_bytes
     stages = max(1, min(items, ring // ring_stage))
 
     tile_sums = warps * 16 * columns * 4
