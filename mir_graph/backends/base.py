@@ -135,6 +135,8 @@ class Backend(ABC):
     dlpack_device: tuple[int, int]
     dlpack_stream: int | None = None
     active: AbstractContextManager[Any]
+    # Quicker to enter, and enough to rebind and launch. To allocate or wait, enter `active` too.
+    launching: AbstractContextManager[Any]
 
     def __init__(self) -> None:
         self.stats = Stats()

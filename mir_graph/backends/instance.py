@@ -49,12 +49,18 @@ class Instance:
         (self.interceptor or self.run)()
 
     def launch_again(self, buffers: Mapping[str, Buffer], message: str, words: list[int]) -> None:
-        """Launches with the same variables, and with these as for `Bindings.swap`."""
+        """Launches with the same variables, and with these as for `Bindings.swap`.
+
+        For this one, `with backend.launching:` is enough.
+        """
         if self._replay and not self.bindings.changed:
             self._replay.swap(buffers, message, words)
-            (self.interceptor or self.runner.launch)()
+            if not self.interceptor:
+                self.runner.launch()
+                return
         else:
             self.bindings.swap(buffers, message, words)
+        with self.backend.active:
             self.launch()
 
     def run(self) -> None:

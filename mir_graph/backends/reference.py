@@ -72,7 +72,8 @@ class ReferenceBackend(Backend):
 
     def __init__(self) -> None:
         super().__init__()
-        self.device, self.active = CARDS["h100"], nullcontext()
+        self.device = CARDS["h100"]
+        self.active = self.launching = nullcontext()
         # For each weight: the scales and biases that it was widened with, and the result.
         self._widened: MutableMapping[Buffer, tuple[list[Buffer], HostArray]]
         self._widened = weakref.WeakKeyDictionary()

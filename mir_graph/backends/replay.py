@@ -58,6 +58,8 @@ class _Regime:
         keys: dict[str, set[tuple[Any, str]]] = defaultdict(set)
         self.buffers: dict[str, _Watch] = {}
         self.messages: dict[str, _Watch] = {}
+        # By a set of enabled nodes and the names of some buffers: where those stand in them.
+        self.swaps: dict[tuple[int, tuple[str, ...]], list[tuple[str, _Watch]]] = {}
         for name, sites in regime.bindings.items():
             if name in bindings.specs:
                 is_message = bindings.specs[name].role == "message"
@@ -108,6 +110,7 @@ class Replay:
         self._conflicts = [[a.conflicts(b) for b in self._regimes] for a in self._regimes]
         self._all, self._dirty = _mask(range(len(plan.nodes))), 0
         self._changed: set[str] = set()  # names, since the current regime was entered
+        self._swapped: set[str] = set()  # buffers that only the enabled nodes have been given
         self._current = self._find_regime(bindings.values)
         self._enter(self._current)
         self._edit_parameters()
@@ -134,6 +137,8 @@ class Replay:
     def _edit_parameters(self) -> None:
         bindings, regime = self._bindings, self._regimes[self._current]
         if changed := bindings.changed:
+            changed |= self._swapped
+            self._swapped.clear()
             self._changed |= changed
             regime.stale |= changed
             find = self._find_regime
@@ -189,25 +194,36 @@ class Replay:
         self._runner.launch()
 
     def swap(self, buffers: Mapping[str, Buffer], message: str, words: list[int]) -> None:
-        """As `Bindings.swap`, and rebinds at once: for when nothing else changed since a launch."""
+        """As `Bindings.swap`, and rebinds at once: for when nothing else changed since a launch.
+
+        Disabled nodes, which are most of a sampler's, get the buffers at the next change.
+        """
         bindings, regime = self._bindings, self._regimes[self._current]
         bindings.messages[message], watch = words, regime.messages[message]
         watch.set(words)
-        touched, bound, watched = watch.nodes, bindings.buffers, regime.buffers
+        touched = watch.nodes & regime.enabled
         try:
-            for name, buffer in buffers.items():
-                if buffer is not bound[name]:
-                    bound[name], watch = buffer, watched[name]
-                    watch.set(buffer)
+            if not buffers.items() <= bindings.buffers.items():
+                bindings.buffers.update(buffers)
+                self._swapped.update(buffers)
+                key = regime.enabled, tuple(buffers)
+                for name, watch in regime.swaps.get(key) or self._plan_swap(*key):
+                    watch.set(buffers[name])
                     touched |= watch.nodes
-            self._changed.update(buffers)
-            nodes = _members(enabled := touched & regime.enabled)
-            self._dirty |= touched ^ enabled
-            self._runner.update(self._current, nodes)
+            self._runner.update(self._current, nodes := _members(touched))
         except BaseException:
             bindings.changed.update(buffers)
             raise
         self._stats.rebinds += len(nodes)
+
+    def _plan_swap(self, enabled: int, names: tuple[str, ...]) -> list[tuple[str, _Watch]]:
+        table = self._runner.plan.regimes[self._current].bindings
+        watches = self._regimes[self._current].swaps[enabled, names] = [
+            (name, _Watch(self._runner, self._current, sites))
+            for name in names
+            if (sites := [site for site in table.get(name, ()) if (enabled >> site[0]) & 1])
+        ]
+        return watches
 
     def launch_only(self, nodes: range) -> None:
         """As `launch`, with every other node disabled for the while."""

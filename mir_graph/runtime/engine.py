@@ -197,7 +197,10 @@ class Engine:
     def repeat(
         self, tracks: list[Track], records: list[int], ids: list[int], lease: OutputLease
     ) -> None:
-        """That launch again with other `ids`. If it fails, the tracks are as they were."""
+        """That launch again with other `ids`. If it fails, the tracks are as they were.
+
+        For this one, `with backend.launching:` is enough.
+        """
         try:
             for index, track in enumerate(tracks):
                 track.computed += 1
@@ -205,9 +208,10 @@ class Engine:
             self.decode.launch_again(lease.buffers, "message", records + ids)
             lease.ready.record()
         except BaseException:
-            for track, past, token in zip(tracks, records[1::3], ids, strict=True):
-                self.holdings.truncate(track, past)
-                track.next_token = token if token == LAST_SAMPLED else None
+            with self.backend.active:
+                for track, past, token in zip(tracks, records[1::3], ids, strict=True):
+                    self.holdings.truncate(track, past)
+                    track.next_token = token if token == LAST_SAMPLED else None
             raise
         self.stats.steps += 1
 

@@ -52,10 +52,12 @@ class OutputPool:
             rows = min(most, rounded_rows(rows)) if most else rounded_rows(rows)
         size = rows, hidden_rows and rounded_rows(hidden_rows)
         idle = self._idle[size]
-        if idle and idle[-1].read_elsewhere:
-            idle[-1].read_elsewhere = not self._backend.follow_others()
-        is_free = idle and not idle[-1].read_elsewhere
-        return OutputLease(self._backend, idle.pop() if is_free else self._new_set(*size), idle)
+        if not idle or idle[-1].read_elsewhere:
+            with self._backend.active:
+                if not (idle and self._backend.follow_others()):
+                    return OutputLease(self._backend, self._new_set(*size), idle)
+                idle[-1].read_elsewhere = False
+        return OutputLease(self._backend, idle.pop(), idle)
 
     def _new_set(self, rows: int, hidden_rows: int) -> OutputSet:
         counts = {name: hidden_rows if name == "hidden" else rows for name in self._specs}

@@ -44,7 +44,7 @@ class Repeat:
                 ids += given
             else:
                 return None
-        with engine.backend.active:
+        with engine.backend.launching:
             lease = engine.outputs.lease(len(ids))
             engine.repeat(tracks, records, ids, lease)
         return StepOutput(lease, len(ids), len(ids), 0)

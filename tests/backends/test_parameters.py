@@ -33,6 +33,10 @@ def as_the_driver_reads(block, launches):
     return seen
 
 
+def buffer_at(address):
+    return Buffer(address, (1 << 20,), "uint8", None)
+
+
 def test_edits_through_the_binding_table_equal_a_fresh_layout(tiny, monkeypatch):
     monkeypatch.setattr(parameters, "_tensor_map", lambda *key: struct.pack("<5Q88x", *key))
     source = find_source(tiny("qwen3"))
@@ -40,7 +44,7 @@ def test_edits_through_the_binding_table_equal_a_fresh_layout(tiny, monkeypatch)
     for regime in plan.regimes:
         old = {v.name: v.low for v in plan.variables} | {"tokens": regime.low}
         new = {v.name: v.high for v in plan.variables} | {"tokens": regime.high}
-        before = defaultdict(lambda: Buffer(256, (1 << 20,), "uint8", None), message=[1])
+        before = defaultdict(lambda: buffer_at(256), message=[1])
         after = before.copy()
         for index, name in enumerate(regime.bindings.keys() - new.keys()):
             after[name] = (
@@ -74,37 +78,73 @@ def test_edits_through_the_binding_table_equal_a_fresh_layout(tiny, monkeypatch)
         assert edited.edited == {frozenset([nodes[-1]])}
 
 
-def test_a_replayed_node_holds_what_a_fresh_launch_would_take(tiny, monkeypatch):
-    """Regimes of an invariant plan share kernels and addresses, but not tensor maps' sizes."""
+class Recorder(ReferenceRunner):
+    """Edits real parameter blocks, and checks each launch's nodes against a fresh layout."""
+
+    def block(self, regime, values):
+        named = self.bindings.buffers | self.internal[regime] | self.bindings.messages
+        return parameters.Parameters(self.plan.regimes[regime].launches, values, named, None)
+
+    def by_node(self, regime, block):
+        launches = self.plan.regimes[regime].launches
+        nodes = [node for node, launch in enumerate(launches) if launch]
+        return dict(zip(nodes, as_the_driver_reads(block, launches), strict=True))
+
+    def prepare(self):
+        regimes, values, self.held = enumerate(self.plan.regimes), self.bindings.values, {}
+        self.blocks = [self.block(i, values | {"tokens": regime.low}) for i, regime in regimes]
+
+    def setter(self, regime, sites):
+        return self.blocks[regime].setter(sites)
+
+    def update(self, regime, nodes):
+        edited = self.by_node(regime, self.blocks[regime])
+        self.held |= {node: edited[node] for node in nodes}
+
+    def launch(self):
+        regime = RegimeFinder(self.plan)(self.bindings.values)
+        fresh = self.by_node(regime, self.block(regime, self.bindings.values))
+        assert [n for n, on in enumerate(self._enabled) if on and self.held[n] != fresh[n]] == []
+
+
+@pytest.fixture
+def recorded(tiny, monkeypatch):
+    """Gives the replay of a model's graph, its runner, and a function that launches it anew."""
     monkeypatch.setattr(parameters, "_tensor_map", lambda *key: struct.pack("<5Q88x", *key))
-    source = find_source(tiny("llama"))
-    graph = source.blueprint.graph(source.limits(max_context=64, max_step_tokens=64), "chunks")
-    plan = make_plan(graph, card("h100"), PlanOptions(invariant=True))
-    backend = ReferenceBackend()
-    monkeypatch.setattr(backend, "separate_buffers", False)
-    bindings, held = Bindings(plan, backend), {}
-    bindings.messages["message"] = []
-    bindings.buffers |= {name: Buffer(256, (1 << 20,), "uint8", None) for name in bindings.specs}
 
-    class Recorder(ReferenceRunner):
-        def fresh(self, regime):
-            launches = plan.regimes[regime].launches
-            named = bindings.buffers | self.internal[regime] | bindings.messages
-            block = parameters.Parameters(launches, bindings.values, named, None)
-            nodes = [node for node, launch in enumerate(launches) if launch]
-            return dict(zip(nodes, as_the_driver_reads(block, launches), strict=True))
+    def make(name, **options):
+        source = find_source(tiny("llama"))
+        graph = source.blueprint.graph(source.limits(max_context=64, max_step_tokens=64), name)
+        plan, backend = make_plan(graph, card("h100"), PlanOptions(**options)), ReferenceBackend()
+        backend.separate_buffers = False
+        bindings = Bindings(plan, backend)
+        bindings.messages["message"] = []
+        bindings.buffers |= {name: buffer_at(256) for name in bindings.specs}
+        runner = Recorder(backend, plan, bindings)
+        replay = Replay(plan, runner, bindings, backend.stats)
 
-        def update(self, regime, nodes):
-            fresh = self.fresh(regime)
-            held.update({node: fresh[node] for node in nodes})
+        def launch(**values):
+            bindings.values = bindings.values | values
+            bindings.changed.update(values)
+            replay.launch()
 
-        def launch(self):
-            fresh = self.fresh(RegimeFinder(plan)(bindings.values))
-            assert [n for n, on in enumerate(self._enabled) if on and held[n] != fresh[n]] == []
+        return replay, runner, launch
 
-    runner = Recorder(backend, plan, bindings)
-    replay = Replay(plan, runner, bindings, backend.stats)
+    return make
+
+
+def test_a_replayed_node_holds_what_a_fresh_launch_would_take(recorded):
+    """Regimes of an invariant plan share kernels and addresses, but not tensor maps' sizes."""
+    *_, launch = recorded("chunks", invariant=True)
     for tokens in (8, 10, 8, 64, 2, 3, 16, 4, 2, 4):
-        bindings.values = bindings.values | {"tokens": tokens}
-        bindings.changed.add("tokens")
-        replay.launch()
+        launch(tokens=tokens)
+
+
+def test_swapped_buffers_reach_the_nodes_and_regimes_that_run_later(recorded):
+    replay, runner, launch = recorded("decode")
+    steps = (1, 1), (1, 0), (1, 1), (2, 1), (2, 0), (1, 0), (2, 1), (1, 1)
+    for step, (tokens, any_random) in enumerate(steps, 1):
+        launch(tokens=tokens, any_random=any_random)
+        outputs = {"logits": buffer_at(step << 32), "sampled": buffer_at(step << 40)}
+        replay.swap(outputs, "message", [step])
+        runner.launch()

@@ -4,7 +4,7 @@ import gc
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import Mock
 
 import pytest
@@ -78,6 +78,26 @@ def test_a_model_loads_and_steps_during_a_capture(torch, tiny, threaded):
         with capturing(torch):
             during = pool.submit(work).result() if threaded else work()
         assert during == (tokens(model),) * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("callers_stream", [False, True])
+@pytest.mark.parametrize("batch", [1, 256])
+def test_repeated_steps_leave_a_capture_intact(torch, tiny, callers_stream, batch):
+    """They allocate outputs, since all are held. The large batch also waits for pinned memory."""
+    limits = {"max_batch": batch, "max_step_tokens": 256, "max_context": 208}
+    stream = torch.cuda.Stream() if callers_stream else None
+
+    def decoded(model, during):
+        sequences = [model.sequence() for _ in range(batch)]
+        model.step({sequence: [1] for sequence in sequences})
+        with during:
+            return [model.step(dict.fromkeys(sequences)) for _ in range(200)]
+
+    with mg.load(tiny(), backend="cuda", stream=stream, kv_tokens=416 * batch, **limits) as model:
+        inside, outside = (decoded(model, each) for each in (capturing(torch), nullcontext()))
+        for ours, wanted in zip(inside, outside, strict=True):
+            assert ours.tokens.numpy().tolist() == wanted.tokens.numpy().tolist()
 
 
 @pytest.mark.gpu

@@ -59,6 +59,18 @@ def test_repeated_steps_give_the_bits_of_the_eager_twin(load, repeats, name):
     assert len(repeats) > len(wanted) // 2
 
 
+def test_a_node_that_was_off_in_repeated_steps_gets_their_outputs(load, repeats):
+    def drawn(model):
+        greedy, hot = model.sequence(), model.sequence(mg.Sampling(temperature=50.0, seed=0))
+        held = [model.step({hot: [1]}), *(model.step({greedy: [token]}) for token in TOKENS[:4])]
+        held.pop()  # so the next step has the outputs that are bound already
+        held.append(model.step({hot: [2]}))
+        return [out.tokens.numpy().item() for out in held]
+
+    assert drawn(load()) == drawn(load(eager=True))
+    assert len(repeats) == 3
+
+
 @on_reference
 def test_a_bad_step_is_refused_after_a_repeated_one(load, repeats):
     model, other = load(max_context=6), load()

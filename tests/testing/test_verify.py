@@ -104,11 +104,10 @@ def test_a_rebind_that_the_executor_skips_in_a_model_is_named(backend, tiny, mon
 
 @pytest.mark.parametrize("seed", range(2))
 def test_a_rebind_that_a_repeated_step_skips_is_named(backend, tiny, monkeypatch, seed):
-    def swap_all_but_the_logits(replay, buffers, *message, swap=Replay.swap):
-        replay._bindings.buffers["logits"] = buffers["logits"]
-        swap(replay, buffers, *message)
+    def swap_all_but_the_logits(replay, enabled, names, plan=Replay._plan_swap):
+        return plan(replay, enabled, tuple(name for name in names if name != "logits"))
 
-    monkeypatch.setattr(Replay, "swap", swap_all_but_the_logits)
+    monkeypatch.setattr(Replay, "_plan_swap", swap_all_but_the_logits)
     (fault,) = verify(tiny(), backend=backend, seed=seed).faults
     assert (fault.kind, fault.node) == ("replay", "logits")
 

@@ -21,7 +21,7 @@ from mir_graph.backends.base import (
     Strided,
     size_of,
 )
-from mir_graph.backends.cuda.driver import CudaEvent, check, context_of, describe
+from mir_graph.backends.cuda.driver import CudaEvent, Current, check, context_of, describe
 from mir_graph.backends.cuda.modules import Modules, kernels_of
 from mir_graph.backends.cuda.runner import CudaRunner
 from mir_graph.backends.cuda.staging import PIECE_BYTES, Staging
@@ -43,13 +43,13 @@ _COPY_ROWS = kernel("copy_rows", THREADS=_THREADS)
 
 
 class _Uncaptured:
-    """The context, entered only while the caller is not capturing the stream that it gave us."""
+    """A context, entered only while the caller is not capturing the stream that it gave us."""
 
-    def __init__(self, queue: WorkQueue) -> None:
-        self._queue = queue
+    def __init__(self, queue: WorkQueue, context: Current) -> None:
+        self._queue, self._context = queue, context
 
     def __enter__(self) -> None:
-        self._queue.context.__enter__()
+        self._context.__enter__()
         if self._queue.is_capturing():
             self.__exit__()
             raise UsageError(
@@ -58,7 +58,7 @@ class _Uncaptured:
             )
 
     def __exit__(self, *_: object) -> None:
-        self._queue.context.__exit__()
+        self._context.__exit__()
 
 
 class CudaBackend(Backend):
@@ -75,7 +75,10 @@ class CudaBackend(Backend):
             self._readback = self._context.new_stream(self, non_blocking)
             self._overtaking = self._context.new_stream(self, non_blocking)
             self._overtaken = CudaEvent(self._context, self._overtaking)
-        self.active = self._context if stream is None else _Uncaptured(self._queue)
+        self.active, self.launching = (
+            each if stream is None else _Uncaptured(self._queue, each)
+            for each in (self._context, Current(self._context.handle))
+        )
         self.stream = self._queue.stream
         self.dlpack_stream = int(self.stream)
         self.modules = Modules(self._queue, self.device.architecture)

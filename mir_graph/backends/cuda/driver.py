@@ -94,29 +94,41 @@ class _CaptureModes(threading.local):
         self.outer: list[Any] = []
 
 
-class PrimaryContext:
+class Current:
+    """Entering makes a context current in this thread, and leaving restores the one before."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+    def __enter__(self) -> None:
+        if status := cu.cuCtxPushCurrent(self.handle)[0]:
+            raise fail(status)
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+
+class PrimaryContext(Current):
     """A device's primary context, which PyTorch and CuPy use too.
 
-    Entering makes it current in this thread, and leaving restores whichever was current before.
     Inside, the thread's capture mode is relaxed. In the default mode, an allocation or a wait of
     ours would invalidate a graph that the caller is capturing, even on another thread.
     """
 
     def __init__(self, index: int) -> None:
+        super().__init__(check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index)))))
         self.index = index
-        self.handle = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index))))
         self._modes = _CaptureModes()
         self._postponed: deque[Callable[[], None]] = deque()
 
     def __enter__(self) -> None:
-        if status := cu.cuCtxPushCurrent(self.handle)[0]:
-            raise fail(status)
+        Current.__enter__(self)
         self._modes.outer.append(cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1])
 
     def __exit__(self, *_: object) -> None:
         if (mode := self._modes.outer.pop()) is not None:  # None from a GPU that is lost
             cu.cuThreadExchangeStreamCaptureMode(mode)
-        cu.cuCtxPopCurrent()
+        Current.__exit__(self)
 
     def new_stream(self, owner: object, flags: Any) -> Any:
         stream = check(cu.cuStreamCreate(flags))

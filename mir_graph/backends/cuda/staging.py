@@ -21,6 +21,7 @@ class Staging:
         self._base = int(check(cu.cuMemHostAlloc(PIECE_BYTES * _PIECES, flags)))
         queue.release_with(self, cu.cuMemFreeHost, self._base)
         self._left = [queue.event() for _ in range(_PIECES)]
+        self._context = queue.context
         self._piece = self._used = 0
 
     def put(self, source: Any, size: int) -> int:
@@ -35,7 +36,8 @@ class Staging:
         if self._used + size > PIECE_BYTES:
             self._left[self._piece].record()
             following = (self._piece + 1) % _PIECES
-            self._left[following].wait()
+            with self._context:  # a repeated step has entered only `launching`
+                self._left[following].wait()
             self._piece, self._used = following, 0
         address = self._base + self._piece * PIECE_BYTES + self._used
         self._used += round_up(size, 128)
