@@ -38,6 +38,12 @@ def wide_terminal(monkeypatch):
     monkeypatch.setenv("COLUMNS", "160")
 
 
+@pytest.fixture
+def arenas(monkeypatch):
+    """For a test of what arenas bring, which sanitize.sh would take away."""
+    monkeypatch.delenv("MIR_GRAPH_SEPARATE_BUFFERS", raising=False)
+
+
 def _choose(name, monkeypatch):
     if name != "portable":
         return name

@@ -60,6 +60,7 @@ def test_layers_that_alternate_fold_in_pairs():
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_vl"])
+@pytest.mark.usefixtures("arenas")
 def test_memory_is_what_a_load_allocates(backend, tiny, name):
     with mg.load(tiny(name), backend=backend) as model:
         model.step({model.sequence(): [1]})

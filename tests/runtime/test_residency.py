@@ -159,6 +159,7 @@ def test_a_paused_stream_goes_on_under_the_new_weights(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss", "qwen3_5"])
+@pytest.mark.usefixtures("arenas")
 def test_a_model_wakes_as_it_was_and_leaks_nothing(load, name):
     model, twin = load(name, **SMALL), load(name, **SMALL)
     memory = model._handle.engine().backend

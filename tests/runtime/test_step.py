@@ -85,6 +85,7 @@ def test_a_steady_step_rebinds_at_most_three_nodes(load):
     assert out.tokens.shape == (1,)
 
 
+@pytest.mark.usefixtures("arenas")
 def test_a_change_of_batch_size_rebinds_one_node_a_layer(tmp_path, backend):
     def rebinds(layers, before, after):
         folder = write_tiny("llama", tmp_path / str(layers), num_hidden_layers=layers)

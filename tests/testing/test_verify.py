@@ -127,6 +127,7 @@ def test_a_sure_tokens_log_probability_may_differ_only_by_rounding(monkeypatch, 
     assert [fault.kind for fault in result.faults] == ([] if is_sound else ["kernel"])
 
 
+@pytest.mark.usefixtures("arenas")
 def test_overlapping_buffers_are_named(backend):
     def collide(regime):
         places = dict(regime.placements)
